@@ -1,0 +1,94 @@
+"""Everything bide raises. Each message says what went wrong and what to do about it."""
+
+
+class BideError(Exception):
+    """The base of all of bide's errors."""
+
+
+class UsageError(BideError, ValueError):
+    """An agent, tool, model or runner was set up or called wrongly."""
+
+
+class RunNotFound(BideError):
+    def __init__(self, run_id: str) -> None:
+        super().__init__(f"There is no run {run_id!r} in this store. Check the id and the store.")
+
+
+class RunExists(BideError):
+    def __init__(self, run_id: str) -> None:
+        super().__init__(f"Run {run_id!r} already exists. Resume it, or choose another id.")
+
+
+class RunBusy(BideError):
+    def __init__(self, run_id: str) -> None:
+        super().__init__(f"Run {run_id!r} was taken by another caller. Read it again to see where it stands.")
+
+
+class RunLost(BideError):
+    def __init__(self, run_id: str) -> None:
+        super().__init__(f"Run {run_id!r} was taken over elsewhere, so it stopped here. Its new owner finishes it.")
+
+
+class RunFinished(BideError):
+    """The run has ended for good, so there is nothing to resume."""
+
+
+class SessionBusy(BideError):
+    """The session has an unfinished run."""
+
+
+class UnknownInterrupt(BideError):
+    """The interrupt was never asked, or is already answered."""
+
+
+class InvalidAnswer(BideError):
+    """The answer doesn't fit its interrupt. The run is unchanged."""
+
+
+class ReplayMismatch(BideError):
+    """The code no longer matches the run's journal. The run resumes once it does."""
+
+
+class UnstorableValue(BideError):
+    """A value would not come back from the store as it went in."""
+
+
+class StoreError(BideError):
+    """The store can't be read or written."""
+
+
+class MissingStateKey(BideError):
+    """An instruction names a key that the state lacks."""
+
+
+class TooManyTurns(BideError):
+    """An agent needed more model calls than its `max_turns`."""
+
+
+class ToolError(BideError):
+    """Raise this in a tool to give the model the whole message as an error result."""
+
+
+class OutcomeUnknown(BideError):
+    """Raise this in a tool or step whose effect may or may not have happened. The run pauses for a person."""
+
+
+class StateConflict(OutcomeUnknown):
+    """A state write would undo what a concurrent step wrote since the key was read."""
+
+
+class Rejected(BideError):
+    """A person answered a step's unknown outcome with `Reject`."""
+
+
+class ModelError(BideError):
+    """A model call failed. `status` is the HTTP status, if there was one."""
+
+    def __init__(self, message: str, *, status: int | None = None, retryable: bool = False) -> None:
+        super().__init__(message)
+        self.status = status
+        self.retryable = retryable
+
+
+class IncompleteReply(ModelError):
+    """The model was cut off, filtered or refused, so its text is no answer."""
