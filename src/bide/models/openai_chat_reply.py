@@ -1,0 +1,263 @@
+"""Replies in the Chat Completions protocol. A whole reply is read as a stream of one chunk."""
+
+from itertools import groupby
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from bide.events import ModelDelta, ReasoningDelta, TextDelta, ToolCallDelta
+from bide.messages import Block, Message, Reasoning, Text, ToolCall, Usage
+from bide.models.failures import garbled, reported
+
+_FINISH_REASONS = {
+    **dict.fromkeys(["", "eos", "end_turn", "stop_sequence", "tool_calls", "tool_use", "function_call"], "stop"),
+    **dict.fromkeys(["max_tokens", "model_length"], "length"),
+}
+_FAILED_REASONS = ("error", "insufficient_system_resource")
+
+
+class _Function(Struct):
+    name: str | None = None
+    arguments: str | dict[str, Any] | None = None
+
+
+class _Fragment(Struct):
+    index: int | None = None
+    id: str | None = None
+    function: _Function | None = None
+    extra_content: Any = None
+
+
+class _Part(Struct):
+    text: str | None = None
+    thinking: "str | list[_Part] | None" = None
+
+
+class _Delta(Struct):
+    role: str | None = None
+    content: str | list[_Part] | None = None
+    refusal: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    reasoning_details: list[dict[str, Any]] | None = None
+    extra_content: Any = None
+    tool_calls: list[_Fragment] | None = None
+
+
+class _Choice(Struct):
+    index: int | None = None
+    delta: _Delta | None = None
+    message: _Delta | None = None
+    finish_reason: str | None = None
+    error: Any = None
+
+
+class _TokenDetails(Struct):
+    cached_tokens: int | None = None
+    reasoning_tokens: int | None = None
+
+
+class _Usage(Struct):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    total_tokens: int | None = None
+    prompt_tokens_details: _TokenDetails | None = None
+    completion_tokens_details: _TokenDetails | None = None
+
+
+class _Chunk(Struct):
+    choices: list[_Choice] | None = None
+    usage: _Usage | None = None
+    x_groq: "_Chunk | None" = None
+    error: Any = None
+    message: Any = None
+
+
+class _OpenCall(Struct):
+    position: int
+    id: str = ""
+    name: str = ""
+    arguments: list[str] = []
+    extra_content: Any = None
+
+
+_decode_chunk = msgspec.json.Decoder(_Chunk).decode
+
+
+class ChatDecoder:
+    def __init__(self, provider: str) -> None:
+        self._provider = provider
+        self._text: list[str] = []
+        self._reasoning: list[str] = []
+        self._reasoning_field = ""
+        self._details: list[dict[str, Any]] = []
+        self._signatures: dict[str, Any] = {}
+        self._calls: list[_OpenCall] = []
+        self._call_at: dict[int | None, _OpenCall] = {}
+        self._usage: _Usage | None = None
+        self._finish_reason: str | None = None
+        self._started = self._refused = self._done = False
+
+    def feed(self, data: bytes) -> list[ModelDelta]:
+        deltas: list[ModelDelta] = []
+        if self._done or data == b"[DONE]":
+            self._done = True
+            return deltas
+        try:
+            chunk = _decode_chunk(data)
+        except (ValueError, RecursionError) as error:
+            if data.lstrip()[:1] in b"{[":
+                raise garbled(str(error)) from None
+            raise garbled(data.decode(errors="replace"), retryable=False) from None
+        if chunk.error or (chunk.message and not chunk.choices):
+            raise reported(msgspec.json.decode(data))
+        self._usage = chunk.usage or (chunk.x_groq.usage if chunk.x_groq else None) or self._usage
+        for choice in chunk.choices or ():
+            if choice.error or choice.finish_reason in _FAILED_REASONS:
+                raise reported(choice.error or choice.finish_reason)
+            if choice.index:
+                continue
+            if choice.delta:
+                self._add(choice.delta, deltas, whole=False)
+            elif choice.message:
+                self._add(choice.message, deltas, whole=True)
+                self._done = True
+            self._finish_reason = choice.finish_reason or self._finish_reason
+        return deltas
+
+    def is_complete(self) -> bool:
+        return self._done
+
+    def reply(self) -> Message:
+        if not (self._finish_reason or (self._done and self._started)):
+            raise garbled("it ended before the model had finished")
+        blocks: list[Block] = []
+        if opaque := self._opaque():
+            blocks.append(Reasoning("".join(self._reasoning), self._provider, opaque))
+        if self._text:
+            blocks.append(Text("".join(self._text)))
+        for call in self._calls:
+            if not call.name:
+                raise garbled("a tool call has no name")
+            blocks.append(ToolCall.parse(call.name, "".join(call.arguments), call.id))
+        reason = (self._finish_reason or "").lower()
+        reason = "refusal" if self._refused else _FINISH_REASONS.get(reason, reason)
+        if reason == "stop" and self._calls:
+            reason = "tool_calls"
+        return Message("assistant", tuple(blocks), reason, _count(self._usage) if self._usage else Usage())
+
+    def _add(self, delta: _Delta, deltas: list[ModelDelta], whole: bool) -> None:
+        self._started = True
+        if delta.role and delta.role != "assistant":
+            raise garbled(f"it has the role {delta.role!r}")
+        if delta.reasoning_content or delta.reasoning or delta.reasoning_details:
+            self._add_reasoning_fields(delta, deltas, whole)
+        if isinstance(delta.content, list):
+            for part in delta.content:
+                pieces = [_Part(part.thinking)] if isinstance(part.thinking, str) else part.thinking or ()
+                self._add_reasoning("thinking", "".join([piece.text or "" for piece in pieces]), deltas)
+                self._add_text(part.text, deltas)
+        else:
+            self._add_text(delta.content, deltas)
+        if delta.refusal:
+            self._refused = True
+            self._add_text(delta.refusal, deltas)
+        if delta.extra_content:
+            self._signatures["extra_content"] = delta.extra_content
+        for fragment in delta.tool_calls or ():
+            self._add_fragment(fragment, deltas, whole)
+
+    def _add_text(self, text: str | None, deltas: list[ModelDelta]) -> None:
+        if text:
+            self._text.append(text)
+            deltas.append(TextDelta(text))
+
+    def _add_reasoning(self, field: str, text: str, deltas: list[ModelDelta]) -> None:
+        if text:
+            self._reasoning_field = field
+            self._reasoning.append(text)
+            deltas.append(ReasoningDelta(text))
+
+    def _add_reasoning_fields(self, delta: _Delta, deltas: list[ModelDelta], whole: bool) -> None:
+        details = delta.reasoning_details or []
+        if whole and details:
+            self._signatures["reasoning_details"] = details
+        else:
+            self._details += details
+        # Some servers send the same text in two of these.
+        if delta.reasoning_content:
+            self._add_reasoning("reasoning_content", delta.reasoning_content, deltas)
+        elif delta.reasoning:
+            self._add_reasoning("reasoning", delta.reasoning, deltas)
+        else:
+            text = "".join([str(entry.get("text") or entry.get("summary") or "") for entry in details])
+            self._add_reasoning(self._reasoning_field, text, deltas)
+
+    def _add_fragment(self, fragment: _Fragment, deltas: list[ModelDelta], whole: bool) -> None:
+        function = fragment.function or _Function()
+        id, name, arguments = fragment.id or "", function.name or "", function.arguments or ""
+        if not isinstance(arguments, str):
+            arguments = msgspec.json.encode(arguments).decode()
+        call = self._call_at.get(fragment.index)
+        if call is None or whole or (name and _starts_another(call, id, arguments)):
+            call = self._call_at[fragment.index] = _OpenCall(len(self._calls))
+            self._calls.append(call)
+        call.id, call.name = call.id or id, call.name or name
+        if id not in ("", call.id) or name not in ("", call.name):
+            raise garbled("the pieces of a tool call disagree on its id or name")
+        call.extra_content = fragment.extra_content or call.extra_content
+        call.arguments.append(arguments)
+        if name or arguments:
+            deltas.append(ToolCallDelta(arguments, call.position, call.name))
+
+    def _opaque(self) -> dict[str, Any]:
+        """What must go back: the `field` that held the text, and signatures on the `message` and its `calls`."""
+        opaque: dict[str, Any] = {"field": self._reasoning_field} if self._reasoning else {}
+        if self._details:
+            self._signatures["reasoning_details"] = _join_details(self._details)
+        if self._signatures:
+            opaque["message"] = self._signatures
+        if any(extras := [call.extra_content for call in self._calls]):
+            opaque["calls"] = extras
+        return opaque
+
+
+def _starts_another(call: _OpenCall, id: str, arguments: str) -> bool:
+    """Whether a named fragment begins a new call. Some servers give all calls one index, or none, and even no ids."""
+    if id or call.id:
+        return bool(id and call.id) and id != call.id
+    if not arguments.startswith("{"):
+        return False
+    so_far = "".join(call.arguments)
+    return bool(so_far) and ToolCall.parse("", so_far).malformed is None
+
+
+def _join_details(fragments: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Join the streamed pieces of each reasoning entry. A signature ends its entry, and encrypted ones come whole."""
+    entries: list[list[dict[str, Any]]] = []
+    for _, alike in groupby(fragments, lambda piece: (piece.get("type"), piece.get("index"))):
+        is_open = False
+        for piece in alike:
+            if not is_open:
+                entries.append([])
+            entries[-1].append(piece)
+            is_open = not (piece.get("signature") or piece.get("data"))
+    return [_join_entry(pieces) for pieces in entries]
+
+
+def _join_entry(pieces: list[dict[str, Any]]) -> dict[str, Any]:
+    entry = pieces[0] | {key: value for piece in pieces for key, value in piece.items() if value}
+    for key in ("text", "summary"):
+        if entry.get(key):
+            entry[key] = "".join([str(piece.get(key) or "") for piece in pieces])
+    return entry
+
+
+def _count(usage: _Usage) -> Usage:
+    prompt = usage.prompt_tokens or 0
+    # Some servers count reasoning only in the total.
+    output = max(usage.completion_tokens or 0, (usage.total_tokens or 0) - prompt)
+    cached = usage.prompt_tokens_details.cached_tokens if usage.prompt_tokens_details else 0
+    reasoning = usage.completion_tokens_details.reasoning_tokens if usage.completion_tokens_details else 0
+    return Usage(prompt, output, cached or 0, reasoning or 0)
