@@ -5,6 +5,7 @@ from contextlib import AbstractAsyncContextManager
 from typing import Any, Literal, Protocol
 
 from msgspec import Struct
+from msgspec.structs import asdict
 
 from bide.events import ModelDelta
 from bide.messages import Message
@@ -21,6 +22,14 @@ class Settings(Struct, frozen=True, kw_only=True):
     tool_choice: Literal["auto", "none", "required"] | None = None
     extra_body: Mapping[str, Any] | None = None
     extra_headers: Mapping[str, str] | None = None
+
+    def __rich_repr__(self) -> list[tuple[str, Any]]:
+        # A header may hold a key.
+        shown = asdict(self) | {"extra_headers": self.extra_headers and dict.fromkeys(self.extra_headers, "***")}
+        return [(name, value) for name, value in shown.items() if value is not None]
+
+    def __repr__(self) -> str:
+        return f"Settings({', '.join(f'{name}={value!r}' for name, value in self.__rich_repr__())})"
 
 
 class ToolSpec(Protocol):

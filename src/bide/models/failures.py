@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+PROXY_ADVICE = "Check HTTPS_PROXY or HTTP_PROXY and its credentials, or list this host in NO_PROXY."
 _NO_QUOTA = "insufficient_quota"
 _FINAL_KINDS = (_NO_QUOTA, "invalid_request_error", "authentication_error", "permission_error", "not_found_error")
 _SECRET_NAME = re.compile("key|auth|token|secret|sig|cookie", re.IGNORECASE)
@@ -64,6 +65,8 @@ def refused(status: int, headers: Mapping[str, str], body: bytes, key_advice: st
         advice = key_advice
     elif status in (404, 405):
         advice = "Check the model's name and the base URL, which often ends in /v1."
+    elif status == 407:
+        advice = PROXY_ADVICE
     elif status < 400:
         error = {"message": f"a redirect to {headers.get('location', '').partition('?')[0]}"}
         advice = "Redirects are not followed, as they would take the key along. Correct the base URL."

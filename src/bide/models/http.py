@@ -28,11 +28,15 @@ _MAX_RETRY_AFTER = 120
 class Decoder(Protocol):
     """Builds one reply. Its methods raise `Failure`."""
 
+    ended: bool
+    """The last event has come."""
+
+    @property
+    def finished(self) -> bool:
+        """Whether the reply is whole, though more events may follow."""
+
     def feed(self, data: bytes) -> list[ModelDelta]:
         """Take the JSON of one stream event, or of a whole reply."""
-
-    def is_complete(self) -> bool:
-        """Whether the stream's last event has come."""
 
     def reply(self) -> Message:
         """The message, provided that it was finished."""
@@ -149,7 +153,7 @@ class _Call:
                 path, body = self._request(endpoint, messages, tools, stream)
                 decoder = model._decoder(endpoint)
                 splitter = EventSplitter() if stream else _WholeBody()
-                response = transport.post(path, body, self._settings.extra_headers, decoder.is_complete)
+                response = transport.post(path, body, self._settings.extra_headers, decoder)
                 async with aclosing(response):
                     async for chunk in response:
                         for data in splitter.feed(chunk):

@@ -97,12 +97,12 @@ class ChatDecoder:
         self._call_at: dict[int | None, _OpenCall] = {}
         self._usage: _Usage | None = None
         self._finish_reason: str | None = None
-        self._started = self._refused = self._done = False
+        self._started = self._refused = self.ended = False
 
     def feed(self, data: bytes) -> list[ModelDelta]:
         deltas: list[ModelDelta] = []
-        if self._done or data == b"[DONE]":
-            self._done = True
+        if self.ended or data == b"[DONE]":
+            self.ended = True
             return deltas
         try:
             chunk = _decode_chunk(data)
@@ -122,15 +122,16 @@ class ChatDecoder:
                 self._add(choice.delta, deltas, whole=False)
             elif choice.message:
                 self._add(choice.message, deltas, whole=True)
-                self._done = True
+                self.ended = True
             self._finish_reason = choice.finish_reason or self._finish_reason
         return deltas
 
-    def is_complete(self) -> bool:
-        return self._done
+    @property
+    def finished(self) -> bool:
+        return bool(self._finish_reason) or (self.ended and self._started)
 
     def reply(self) -> Message:
-        if not (self._finish_reason or (self._done and self._started)):
+        if not self.finished:
             raise garbled("it ended before the model had finished")
         blocks: list[Block] = []
         if opaque := self._opaque():

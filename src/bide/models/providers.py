@@ -1,7 +1,7 @@
 """Where each provider is, and which key goes there."""
 
 import os
-from urllib.parse import urlsplit
+from contextlib import suppress
 
 from msgspec import Struct
 
@@ -76,12 +76,13 @@ class Endpoint(Struct, frozen=True):
 
 def origin(url: str) -> tuple[str, str, int] | None:
     """The scheme, host and port of an HTTP URL, or None if it isn't one."""
-    try:
-        parts = urlsplit(url)
-        default_port = {"http": 80, "https": 443}[parts.scheme]
-        return (parts.scheme, parts.hostname, parts.port or default_port) if parts.hostname else None
-    except (KeyError, ValueError):
-        return None
+    from yarl import URL
+
+    with suppress(ValueError):
+        parsed = URL(url)
+        if parsed.scheme in ("http", "https") and parsed.host and parsed.port:
+            return parsed.scheme, parsed.host, parsed.port
+    return None
 
 
 OPENAI = Provider("OPENAI", "https://api.openai.com/v1")

@@ -1,11 +1,11 @@
-"""Posts a request and hands back the response's bytes. It is imported at the first request, as aiohttp is slow to."""
+"""Posts a request and hands back the response's bytes. Imported at the first request, since aiohttp loads slowly."""
 
 import asyncio
 import base64
 import io
 import os
 import ssl
-from collections.abc import AsyncGenerator, Callable, Mapping
+from collections.abc import AsyncGenerator, Mapping
 from contextlib import suppress
 from functools import cache
 from urllib.request import getproxies, proxy_bypass
@@ -14,7 +14,8 @@ import aiohttp
 from multidict import CIMultiDict
 from yarl import URL
 
-from bide.models.failures import Failure, refused, secrets_in
+from bide.models.failures import PROXY_ADVICE, Failure, refused, secrets_in
+from bide.models.http import Decoder
 from bide.models.pool import current_pool
 from bide.models.providers import Endpoint, origin
 
@@ -49,12 +50,9 @@ class Transport:
                 self.secrets += [url.password or url.user or "", url.raw_password or "", _basic_credentials(url)]
 
     async def post(
-        self, path: str, body: bytes, extra_headers: Mapping[str, str] | None, is_complete: Callable[[], bool]
+        self, path: str, body: bytes, extra_headers: Mapping[str, str] | None, decoder: Decoder
     ) -> AsyncGenerator[bytes, None]:
-        """Yield the response's body as it comes, then `b""`. Closing the generator early closes the connection.
-
-        Once `is_complete()` says that the reply is all there, nothing more is read.
-        """
+        """Yield the response's body as it comes, then `b""`. Closing the generator early closes the connection."""
         pool = current_pool()
         async with pool:
             try:
@@ -67,14 +65,15 @@ class Transport:
                         if (room := room - len(chunk)) < 0:
                             raise _too_long(response.status, self._max_bytes)
                         yield chunk
-                        if is_complete():
+                        if decoder.ended:
                             await _linger(response)
                             break
                 finally:
                     # A connection whose response was read to its end is already back in the pool.
                     response.close()
             except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError, ValueError) as error:
-                raise self._explain(error) from None
+                if not decoder.finished:
+                    raise self._explain(error) from None
         yield b""
 
     async def _send(
@@ -107,11 +106,8 @@ class Transport:
             advice = "Check the base URL. For a private certificate authority, name its file in SSL_CERT_FILE."
             return Failure("No secure connection", detail, advice=advice)
         if isinstance(error, aiohttp.ClientHttpProxyError):
-            advice = "Check HTTPS_PROXY and its credentials, or list this host in NO_PROXY."
-            detail = f"HTTP {error.status} {error.message}"
-            return Failure(
-                "The proxy refused", detail, advice=advice, status=error.status, retryable=error.status >= 500
-            )
+            status, summary = error.status, f"The proxy answered HTTP {error.status}"
+            return Failure(summary, error.message, advice=PROXY_ADVICE, status=status, retryable=status >= 500)
         if isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
             proxy = f", and the proxy {self._proxy.host}:{self._proxy.port} too" if self._proxy else ""
             advice = f"Check that the base URL is right and its server is up{proxy}."

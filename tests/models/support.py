@@ -1,0 +1,41 @@
+import asyncio
+import json
+import traceback
+from typing import Any
+
+import pytest
+
+from bide.errors import ModelError
+from bide.events import ModelDelta
+from bide.messages import Message
+from bide.models import Model, StreamingModel
+from tests.mock_openai import PATIENCE, Raw, Request
+
+HI = [Message.user("Hi")]
+
+
+async def streamed(model: StreamingModel, messages: list[Message] = HI) -> tuple[list[ModelDelta], Message]:
+    async with model.stream(messages) as stream:
+        return [delta async for delta in stream], await stream.reply()
+
+
+async def ask(model: StreamingModel, stream: bool) -> Message:
+    return (await streamed(model))[1] if stream else await model.generate(HI)
+
+
+async def failure(model: Model, **options: Any) -> ModelError:
+    with pytest.raises(ModelError) as caught:
+        await model.generate(HI, **options)
+    return caught.value
+
+
+async def is_closed(request: Request) -> bool:
+    return await asyncio.to_thread(request.closed.wait, PATIENCE)
+
+
+def whole(finish_reason: str | None = "stop", **message: Any) -> Raw:
+    return Raw(json.dumps({"choices": [{"message": message, "finish_reason": finish_reason}]}))
+
+
+def everything_shown(error: BaseException) -> str:
+    return "".join(traceback.format_exception(error)) + repr((error, error.__cause__, error.__context__))
