@@ -1,7 +1,9 @@
 """Proxies and certificate authorities."""
 
 import asyncio
+import gc
 import ssl
+import threading
 from contextlib import suppress
 from urllib.parse import urlsplit
 
@@ -9,7 +11,7 @@ import pytest
 import trustme
 
 from bide.models import close_connections
-from tests.mock_openai import MockOpenAI
+from tests.mock_openai import PATIENCE, MockOpenAI
 from tests.models.support import HI, everything_shown, failure
 
 CREDENTIALS, BASIC = "me:p%40ssword", "Basic bWU6cEBzc3dvcmQ="
@@ -130,6 +132,27 @@ async def test_a_private_authority_is_trusted_once_it_is_named(secure, ca_file, 
     assert not raised.retryable
     monkeypatch.setenv(variable, str(ca_file))
     assert (await secure.model().generate(HI)).text == "Hello"
+
+
+def test_a_cancelled_secure_request_leaves_no_socket_waiting_for_the_server(secure, ca_file, monkeypatch):
+    monkeypatch.setenv("SSL_CERT_FILE", str(ca_file))
+    released = threading.Event()
+
+    async def main():
+        loop, task = asyncio.get_running_loop(), asyncio.current_task()
+
+        def cancel_and_stay_busy(request):
+            loop.call_soon_threadsafe(task.cancel)
+            return str(released.wait(PATIENCE))
+
+        secure.add(cancel_and_stay_busy)
+        with suppress(asyncio.CancelledError):
+            await secure.model().generate(HI)
+
+    asyncio.run(main())
+    gc.collect()  # An open socket would warn now, which fails the test.
+    released.set()
+    assert len(secure.requests) == 1
 
 
 async def test_a_folder_of_authorities_is_trusted(tmp_path, monkeypatch):

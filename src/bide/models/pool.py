@@ -5,8 +5,13 @@ import atexit
 import os
 import threading
 from asyncio import AbstractEventLoop
+from collections.abc import Callable
 from contextlib import suppress
+from typing import TYPE_CHECKING
 from weakref import WeakSet
+
+if TYPE_CHECKING:
+    from aiohttp import ClientSession
 
 _pools: dict[AbstractEventLoop, "Pool"] = {}
 _hooked_loops: WeakSet[AbstractEventLoop] = WeakSet()
@@ -15,12 +20,8 @@ _hooked_loops: WeakSet[AbstractEventLoop] = WeakSet()
 class Pool:
     """`async with` it for the length of a request, so that it isn't closed meanwhile."""
 
-    def __init__(self, loop: AbstractEventLoop) -> None:
-        import aiohttp
-
-        self.session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0), cookie_jar=aiohttp.DummyCookieJar()
-        )
+    def __init__(self, loop: AbstractEventLoop, session: "ClientSession") -> None:
+        self.session = session
         self._loop = loop
         self._requests = 0
         self._retired = False
@@ -44,10 +45,10 @@ class Pool:
             await self.session.close()
 
 
-def current_pool() -> Pool:
+def current_pool(open_session: Callable[[], "ClientSession"]) -> Pool:
     loop = asyncio.get_running_loop()
     if (pool := _pools.get(loop)) is None:
-        pool = _pools[loop] = Pool(loop)
+        pool = _pools[loop] = Pool(loop, open_session())
         if loop not in _hooked_loops:
             _hooked_loops.add(loop)
             _hook_close(loop)

@@ -53,7 +53,7 @@ class Transport:
         self, path: str, body: bytes, extra_headers: Mapping[str, str] | None, decoder: Decoder
     ) -> AsyncGenerator[bytes, None]:
         """Yield the response's body as it comes, then `b""`. Closing the generator early closes the connection."""
-        pool = current_pool()
+        pool = current_pool(_open_session)
         async with pool:
             try:
                 response = await self._send(pool.session, path, body, extra_headers)
@@ -119,6 +119,19 @@ class Transport:
         if isinstance(error, ValueError):
             return Failure("The request can't be sent", detail, advice="Check the base URL and extra_headers.")
         return Failure("The connection broke", detail, retryable=True)
+
+
+class _Response(aiohttp.ClientResponse):
+    def close(self) -> None:
+        # A polite TLS shutdown would keep the socket open until the busy server answers it.
+        if self.connection and self.connection.transport:
+            self.connection.transport.abort()
+        super().close()
+
+
+def _open_session() -> aiohttp.ClientSession:
+    connector = aiohttp.TCPConnector(limit=0)
+    return aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar(), response_class=_Response)
 
 
 async def _read_error(response: aiohttp.ClientResponse) -> bytes:
