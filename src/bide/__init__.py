@@ -1,0 +1,86 @@
+"""An agent development kit in which every run is durable."""
+
+from bide.agents import Agent, BaseAgent, LoopAgent, ParallelAgent, SequentialAgent
+from bide.context import Context
+from bide.errors import (
+    BideError,
+    IncompleteReply,
+    InvalidAnswer,
+    MissingStateKey,
+    ModelError,
+    OutcomeUnknown,
+    Rejected,
+    ReplayMismatch,
+    RunBusy,
+    RunExists,
+    RunFinished,
+    RunLost,
+    RunNotFound,
+    SessionBusy,
+    SessionExists,
+    SessionNotFound,
+    StateConflict,
+    StoreError,
+    ToolError,
+    TooManyTransfers,
+    TooManyTurns,
+    UnknownInterrupt,
+    UnstorableValue,
+    UsageError,
+)
+from bide.events import Event
+from bide.interrupts import Approve, Interrupt, Outcome, Reject, Rerun
+from bide.messages import Message, ToolCall
+from bide.models import Model, Settings
+from bide.runner import Result, Run, Runner
+from bide.stores import Store
+from bide.tools import Tool, tool
+
+__all__ = [
+    "Agent",
+    "Approve",
+    "BaseAgent",
+    "BideError",
+    "Context",
+    "Event",
+    "IncompleteReply",
+    "Interrupt",
+    "InvalidAnswer",
+    "LoopAgent",
+    "Message",
+    "MissingStateKey",
+    "Model",
+    "ModelError",
+    "Outcome",
+    "OutcomeUnknown",
+    "ParallelAgent",
+    "Reject",
+    "Rejected",
+    "ReplayMismatch",
+    "Rerun",
+    "Result",
+    "Run",
+    "RunBusy",
+    "RunExists",
+    "RunFinished",
+    "RunLost",
+    "RunNotFound",
+    "Runner",
+    "SequentialAgent",
+    "SessionBusy",
+    "SessionExists",
+    "SessionNotFound",
+    "Settings",
+    "StateConflict",
+    "Store",
+    "StoreError",
+    "TooManyTransfers",
+    "TooManyTurns",
+    "Tool",
+    "ToolCall",
+    "ToolError",
+    "UnknownInterrupt",
+    "UnstorableValue",
+    "UsageError",
+    "tool",
+]

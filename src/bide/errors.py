@@ -37,6 +37,16 @@ class SessionBusy(BideError):
     """The session has an unfinished run."""
 
 
+class SessionNotFound(BideError):
+    def __init__(self, session_id: str) -> None:
+        super().__init__(f"There is no session {session_id!r} for this user. Check the id and the user_id.")
+
+
+class SessionExists(BideError):
+    def __init__(self, session_id: str) -> None:
+        super().__init__(f"Session {session_id!r} already exists. Use it, or choose another id.")
+
+
 class UnknownInterrupt(BideError):
     """The interrupt was never asked, or is already answered."""
 
@@ -63,6 +73,10 @@ class MissingStateKey(BideError):
 
 class TooManyTurns(BideError):
     """An agent needed more model calls than its `max_turns`."""
+
+
+class TooManyTransfers(BideError):
+    """Agents kept handing the conversation to each other."""
 
 
 class ToolError(BideError):

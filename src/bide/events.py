@@ -152,6 +152,13 @@ class StateChanged(_Stored, frozen=True, tag="state_changed"):
     value: Any = None
 
 
+class Transfer(_Stored, frozen=True, tag="transfer"):
+    """`agent` hands the conversation to `target`."""
+
+    type: ClassVar[Literal["transfer"]] = "transfer"
+    target: str
+
+
 class Interrupted(_Stored, frozen=True, tag="interrupted"):
     type: ClassVar[Literal["interrupted"]] = "interrupted"
     interrupt: Interrupt
@@ -186,6 +193,7 @@ StoredEvent = (
     | StepStart
     | StepEnd
     | StateChanged
+    | Transfer
     | Interrupted
     | Answered
     | Custom

@@ -5,6 +5,8 @@ from typing import Any, Literal, Self
 import msgspec
 from msgspec import Struct
 
+_decode_arguments = msgspec.json.Decoder(dict[str, Any]).decode
+
 
 class _Block(Struct, frozen=True, omit_defaults=True, tag_field="type"):
     pass
@@ -34,7 +36,7 @@ class ToolCall(_Block, frozen=True, tag="tool_call"):
     def parse(cls, name: str, arguments: str, id: str = "") -> Self:
         """Make a call from arguments that are still JSON text. No text means no arguments."""
         try:
-            return cls(name, msgspec.json.decode(arguments.strip() or "{}", type=dict[str, Any]), id)
+            return cls(name, _decode_arguments(arguments.strip() or "{}"), id)
         except (msgspec.DecodeError, RecursionError):
             return cls(name, {}, id, malformed=arguments)
 

@@ -1,0 +1,159 @@
+"""A run's records, folded into a tree of steps. Live runs and loaded ones go through the same fold."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec import Raw
+
+from bide.engine import records as r
+from bide.engine.versions import Versions
+from bide.values import Codec
+
+
+class Step:
+    """What the journal says of one step. Defaults are on the class, as most steps never change most of them."""
+
+    output: Raw | None = None
+    value: Any = None  # The output, once decoded.
+    failed: r.Failed | None = None
+    ended_before: int | None = None  # The number of the first step that started after this one ended.
+    marks_at_failure = 0
+    attempts = 0
+    in_doubt = False  # Its effect was begun, and nothing says how that went.
+    waiting = False
+    optional = False  # It ran in reaction to an error that has since been taken back.
+
+    def __init__(self, started: r.Started, parent: "Step | None") -> None:
+        self.id, self.kind, self.name, self.started = started.step, started.kind, started.name, started
+        self.key = f"{started.name}:{started.count}"
+        self.parent = parent
+        self.children: dict[str, Step] = {}
+        self.questions: dict[str, Question] = {}
+        self.marks: list[str] = []  # The keys of its children and of its own questions, in the order asked for.
+
+    @property
+    def finished(self) -> bool:
+        return self.ended_before is not None
+
+    def result(self, codec: Codec) -> Any:
+        if self.value is None and self.output is not None:
+            self.value = codec.load(self.output)
+        return self.value
+
+    def lineage(self) -> "list[Step]":
+        """The steps from the outermost down to this one, without the run itself."""
+        chain, step = [], self
+        while step.parent:
+            chain.append(step)
+            step = step.parent
+        return chain[::-1]
+
+    @property
+    def address(self) -> str:
+        return "/".join(step.key for step in self.lineage())
+
+
+@dataclass(slots=True)
+class Question:
+    step: Step
+    asked: r.Asked
+    answer: Raw | None = None
+
+
+class Journal:
+    opened: r.Opened
+    stopped: r.Stopped | None = None
+
+    def __init__(self, records: Iterable[r.Record] = (), state: dict[str, bytes] | None = None) -> None:
+        self.records: list[r.Record] = []
+        self.root = Step(r.Started(0, 0, 0, "run", "", 0, r.NULL, ""), None)
+        self.steps = [self.root]
+        self.questions: dict[str, Question] = {}
+        self.state = Versions(state or {})
+        # By step, then by (at, key): the versions it read, and the (version, checksum) of what it wrote.
+        self.reads: dict[int, dict[tuple[int, str], list[int]]] = {}
+        self.writes: dict[int, dict[tuple[int, str], list[tuple[int, int]]]] = {}
+        self.extend(records)
+
+    def extend(self, records: Iterable[r.Record]) -> None:
+        for record in records:
+            self.add(record)
+
+    def add(self, record: r.Record) -> None:
+        self.records.append(record)
+        self.fold(record)
+
+    def fold(self, record: r.Record) -> None:
+        steps = self.steps
+        match record:
+            case r.Started():
+                parent = steps[record.parent]
+                steps.append(step := Step(record, parent))
+                parent.children[step.key] = step
+                parent.marks.append(step.key)
+            case r.Ended():
+                step = steps[record.step]
+                step.output, step.ended_before = record.output, len(steps)
+            case r.Attempted():
+                step = steps[record.step]
+                step.attempts += 1
+                step.in_doubt = True
+            case r.Suspended():
+                steps[record.step].in_doubt, steps[record.step].waiting = False, record.for_answer
+            case r.Failed():
+                step = steps[record.step]
+                step.failed, step.ended_before, step.in_doubt = record, len(steps), False
+                step.marks_at_failure = len(step.parent.marks) if step.parent else 0
+            case r.Wrote():
+                writes = self.writes.setdefault(record.step, {}).setdefault((record.at, record.key), [])
+                writes.append((self.state.add(record), record.checksum))
+            case r.Read():
+                for key, version in record.seen:
+                    self.reads.setdefault(record.step, {}).setdefault((record.at, key), []).append(version)
+            case r.Asked():
+                step = steps[record.step]
+                if record.kind == "input" and record.key not in step.marks:
+                    step.marks.append(record.key)
+                step.questions[record.key] = self.questions[record.id] = Question(step, record)
+            case r.Answered():
+                self.questions[record.id].answer = record.answer
+                for step in self.questions[record.id].step.lineage():
+                    step.waiting = False
+            case r.Opened():
+                self.opened = record
+            case r.Resumed():
+                self.stopped = None
+            case r.Stopped():
+                self.stopped = record
+                if record.status == "failed":
+                    self._take_back(self.root)
+
+    def _take_back(self, step: Step) -> None:
+        """Forget the errors that failed the run, so that a resume executes those steps again."""
+        if step.failed is None:
+            return
+        causes = [self.steps[cause] for cause in step.failed.causes]
+        step.failed = step.ended_before = None
+        if not causes:
+            return
+        # What the code did in reaction to the error no longer binds it to one path.
+        kept = min(cause.marks_at_failure for cause in causes)
+        for key in step.marks[kept:]:
+            if key in step.children:
+                step.children[key].optional = True
+        del step.marks[kept:]
+        for accesses in self.reads.get(step.id, {}), self.writes.get(step.id, {}):
+            for place in [place for place in accesses if place[0] >= kept]:
+                del accesses[place]
+        for cause in causes:
+            self._take_back(cause)
+
+    def open_questions(self) -> list[Question]:
+        """The unanswered questions that something still waits for, in the order of their steps' calls."""
+        found = [
+            question
+            for question in self.questions.values()
+            if question.answer is None and not any(step.finished for step in question.step.lineage())
+        ]
+        return sorted(found, key=lambda question: [step.id for step in question.step.lineage()])

@@ -1,0 +1,153 @@
+"""The storage format of a run: records, each a JSON array that starts with its tag.
+
+`step` is a step's number within its run, and 0 is the run itself. `time` is Unix milliseconds. `at` counts the
+steps and questions that the code had asked for when it touched the state.
+"""
+
+import time
+from typing import Literal
+
+import msgspec
+from msgspec import Raw, Struct
+
+from bide.events import Status
+from bide.interrupts import InterruptKind
+
+NULL = Raw(b"null")
+OUTSIDE = -1  # In place of a step: the value of a shared key, as another run left it.
+Change = Literal["set", "append", "delete"]
+
+
+def now() -> int:
+    return time.time_ns() // 1_000_000
+
+
+class _Record(Struct, array_like=True, gc=False):
+    pass
+
+
+class Opened(_Record, tag="open"):
+    time: int
+    nonce: str
+    input: Raw
+    named_session: bool
+
+
+class Kept(_Record, tag="kept"):
+    """Stands in for a pruned run, with what its session still needs. Its state writes follow."""
+
+    messages: Raw
+
+
+class Resumed(_Record, tag="resume"):
+    time: int
+
+
+class Stopped(_Record, tag="stop"):
+    time: int
+    status: Status
+    error: str | None = None
+
+
+class Started(_Record, tag="start"):
+    step: int
+    time: int
+    parent: int
+    kind: str
+    name: str
+    count: int
+    input: Raw
+    digest: str
+
+
+class Attempted(_Record, tag="try"):
+    """The step's effect may happen from here on."""
+
+    step: int
+
+
+class Suspended(_Record, tag="wait"):
+    """The step unwound cleanly. `for_answer` means that only an answer can move it on."""
+
+    step: int
+    for_answer: bool
+
+
+class Ended(_Record, tag="end"):
+    step: int
+    time: int
+    output: Raw
+
+
+class Failure(Struct, omit_defaults=True):
+    """An exception. `types` has the module and name of its class, then those of its bases."""
+
+    types: list[tuple[str, str]]
+    message: str
+    args: Raw
+    attributes: dict[str, Raw] = {}
+    members: "list[Failure]" = []
+
+    def __str__(self) -> str:
+        name = self.types[0][1].rpartition(".")[2]
+        return f"{name}: {self.message}" if self.message else name
+
+
+class Failed(_Record, tag="fail"):
+    """`causes` are the children whose errors this step passed on."""
+
+    step: int
+    time: int
+    failure: Failure
+    causes: list[int]
+
+
+class Asked(_Record, tag="ask"):
+    step: int
+    time: int
+    key: str
+    id: str
+    kind: InterruptKind
+    info: Raw
+    schema: Raw
+    args: Raw
+    error: str | None
+
+
+class Answered(_Record, tag="answer"):
+    id: str
+    time: int
+    answer: Raw
+    by: str | None
+
+
+class Read(_Record, tag="read"):
+    """The versions that unfinished code saw: one (key, version) for each read."""
+
+    step: int
+    at: int
+    seen: list[tuple[str, int]]
+
+
+class Wrote(_Record, tag="write"):
+    """Makes the key's next version. `checksum` is of the value as the code gave it, before any merge."""
+
+    step: int
+    time: int
+    key: str
+    change: Change
+    value: Raw
+    at: int = 0
+    checksum: int = 0
+
+
+class Emitted(_Record, tag="emit"):
+    step: int
+    time: int
+    data: Raw
+
+
+RunRecord = Opened | Resumed | Stopped | Kept
+StepRecord = Started | Attempted | Suspended | Ended | Failed | Asked | Answered | Read | Wrote | Emitted
+Record = RunRecord | StepRecord
+decode_batch = msgspec.json.Decoder(list[Record]).decode

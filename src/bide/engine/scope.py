@@ -1,0 +1,283 @@
+"""The engine's one primitive: run this coroutine at this address, unless the journal has its result."""
+
+import asyncio
+import weakref
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from contextvars import ContextVar
+from enum import IntEnum
+from typing import Any, TypeVar
+
+from msgspec import Raw
+
+from bide.engine import failures
+from bide.engine.execution import Execution, Pause, SafePoint
+from bide.engine.journal import Step
+from bide.engine.records import NULL, Ended, Failed, Started, Suspended, now
+from bide.engine.state import State
+from bide.errors import ReplayMismatch, UsageError
+from bide.values import Codec
+
+T = TypeVar("T")
+
+# Weak, because pooled connections keep a copy of the context in which they were opened.
+current: "ContextVar[weakref.ref[Scope]]" = ContextVar("bide_scope")
+
+
+class Paused(IntEnum):
+    NO = 0
+    FOR_ANSWER = 1
+    FOR_STOP = 2
+
+
+class Scope:
+    """A step as it executes: one line of execution, whose children get their addresses in the order called."""
+
+    task: "asyncio.Task[Any] | None" = None
+    position = 0  # How many of the step's marks the code has passed.
+    paused = Paused.NO
+    halting = False  # One child failed, so the others stop at their next safe point.
+    closed = False
+    args: dict[str, Any] | None = None  # Shown with its questions.
+    _state: State | None = None
+    _dropped: tuple[Step, ...] = ()
+
+    def __init__(self, execution: Execution, step: Step, parent: "Scope | None" = None) -> None:
+        self.execution, self.step, self.parent = execution, step, parent
+        self._counts: dict[str, int] = {}
+        self._unfinished: set[Scope] = set()
+        self._raised: list[tuple[BaseException, Step]] = []
+
+    @property
+    def state(self) -> State:
+        if self._state is None:
+            self._state = State(self)
+        return self._state
+
+    @property
+    def replaying(self) -> bool:
+        """Whether the code has been past this point before."""
+        return self.position < len(self.step.marks)
+
+    def child(self, kind: str, name: str, input: Raw = NULL, digest: str = "", *, ordered: bool = False) -> "Scope":
+        """Take the next address under this name. Users' code is `ordered`: it must ask for what it asked before."""
+        if self.execution.cancelled:
+            raise asyncio.CancelledError
+        self.before_mark()
+        key = self.next_key(name)
+        step = self.step.children.get(key)
+        while step and step.optional and (step.kind, step.started.digest) != (kind, digest):
+            step = self.step.children.get(key := self.next_key(name))
+        if not (step and step.optional):
+            self.pass_mark(key, ordered)
+        if step is None:
+            journal, count = self.execution.journal, self._counts[name] - 1
+            journal.add(Started(len(journal.steps), now(), self.step.id, kind, name, count, input, digest))
+            step = journal.steps[-1]
+        elif (step.kind, step.started.digest) != (kind, digest):
+            raise self._mismatch(f"{key} with other arguments than the first time")
+        self._unfinished.add(scope := Scope(self.execution, step, self))
+        return scope
+
+    def next_key(self, name: str) -> str:
+        count = self._counts.get(name, 0)
+        self._counts[name] = count + 1
+        return f"{name}:{count}"
+
+    def before_mark(self) -> None:
+        """Bring the journal up to date before the code asks for a step or an answer."""
+        self.check_active()
+        if self._state is not None:
+            self._state.save()
+            self._state.record_reads()
+
+    def pass_mark(self, key: str, ordered: bool) -> None:
+        if ordered and self.replaying and self.step.marks[self.position] != key:
+            raise self._mismatch(f"{key} where it first asked for {self.step.marks[self.position]}")
+        self.position += 1
+        for step in self._dropped:
+            # The code cancelled this child and went on, which is what a timeout does. A replay must go on too.
+            self.execution.journal.add(Failed(step.id, now(), failures.store(TimeoutError()), []))
+        self._dropped = ()
+
+    def _mismatch(self, what: str) -> Pause:
+        self.execution.abort(
+            ReplayMismatch(
+                f"{self.step.address} now asks for {what}, so nothing was run. Resume with the code that started "
+                "the run, and put whatever varies, such as the time or a random id, in a step."
+            )
+        )
+        return self.pause(Paused.FOR_STOP)
+
+    def pause(self, why: Paused) -> Pause:
+        """The scope stays paused even if the code swallows what this returns."""
+        self.paused = max(self.paused, why)
+        return Pause()
+
+    def check_active(self) -> None:
+        if self.closed:
+            raise UsageError(f"{self.step.address} has ended, so its context can't be used any more.")
+        if self.paused or self.execution.error:
+            raise self.pause(self.paused or Paused.FOR_STOP)
+
+    def safe_point(self, point: SafePoint | None = None) -> None:
+        """Stop here if asked to. With no `point`, this is a place where any kind of stop may happen."""
+        execution = self.execution
+        if execution.cancelled:
+            raise asyncio.CancelledError
+        asked = execution.error or (point in execution.stop_at if point else execution.stop_at)
+        scope = self if asked or execution.branches else None
+        # Inside an effect no place is safe: unwinding it would mean running it again.
+        while scope and not scope.step.in_doubt:
+            if scope.halting or (asked and scope.parent is None):
+                raise self.pause(Paused.FOR_STOP)
+            scope = scope.parent
+
+    async def run(self, body: "Callable[[Scope], Awaitable[T]]", codec: Codec) -> T:
+        """Execute the step, or replay its end. The record is committed with whatever is committed next."""
+        step, parent = self.step, self.parent
+        assert parent
+        if parent.closed:
+            raise UsageError(f"{step.address} was first awaited after {parent.step.address} had ended.")
+        self.task = asyncio.current_task()
+        token = current.set(weakref.ref(self))
+        try:
+            if step.output is not None:
+                return self._replay(codec)  # type: ignore[no-any-return]
+            if step.failed:
+                raise failures.rebuild(step.failed.failure)
+            if step.waiting:
+                raise self.pause(Paused.FOR_ANSWER)
+            return await self._execute(body, codec)
+        except Pause:
+            parent.pause(self.paused or Paused.FOR_STOP)
+            raise
+        except asyncio.CancelledError:
+            if not step.finished and not self.execution.cancelled:
+                parent._dropped += (step,)
+            raise
+        except Exception as error:
+            parent._raised.append((error, step))
+            raise
+        finally:
+            self.closed = True
+            parent._unfinished.discard(self)
+            current.reset(token)
+
+    def _replay(self, codec: Codec) -> Any:
+        try:
+            return self.step.result(codec)
+        except ValueError as error:
+            raise self._mismatch(f"its stored result as a type that it doesn't fit ({type(error).__name__})") from None
+
+    async def _execute(self, body: "Callable[[Scope], Awaitable[T]]", codec: Codec) -> T:
+        step, journal = self.step, self.execution.journal
+        try:
+            value = await self.settle(body(self))
+            output = codec.dump(value, f"The result of {step.name}")
+        except Pause:
+            if not step.in_doubt:
+                journal.add(Suspended(step.id, self.paused == Paused.FOR_ANSWER))
+            raise
+        except Exception as error:
+            self.fail(error)
+            raise
+        if step.output is None:  # An atomic update has ended itself.
+            journal.add(Ended(step.id, now(), Raw(output)))
+        step.value = value
+        return value
+
+    async def settle(self, work: Awaitable[T]) -> T:
+        """Await users' code and all that it started, save its state changes, and uphold a pause that it hid."""
+        try:
+            try:
+                value = await work
+            except BaseException as error:
+                if self._unfinished:
+                    await self._await_children(cancel=isinstance(error, asyncio.CancelledError))
+                raise
+            if self._unfinished:
+                await self._await_children(cancel=False)
+        except (Exception, BaseExceptionGroup, asyncio.CancelledError) as error:
+            cancelled = self.execution.cancelled or (self.task and self.task.cancelling())
+            if isinstance(error, asyncio.CancelledError) and cancelled:
+                raise
+            if (self.paused or self.execution.error) and not self._causes(error):
+                raise self.pause(self.paused or Paused.FOR_STOP) from None
+            self.paused = Paused.NO
+            self.save_state(final=True)
+            if isinstance(error, asyncio.CancelledError):
+                raise RuntimeError(f"{self.step.name} raised CancelledError, but was not cancelled") from error
+            raise
+        if self.paused:
+            raise Pause
+        self.save_state(final=True)
+        return value
+
+    def save_state(self, final: bool = False) -> None:
+        if self._state is not None and not self.paused:
+            self._state.save(final)
+
+    def fail(self, error: Exception) -> None:
+        self.execution.journal.add(Failed(self.step.id, now(), failures.store(error), self._causes(error)))
+
+    def _causes(self, error: BaseException) -> list[int]:
+        """The child whose error this is or wraps, and those that failed while it ran."""
+        chain = [error]
+        for link in chain:
+            for raised, step in self._raised:
+                if raised is link:
+                    return [other.id for _, other in self._raised if (other.ended_before or 0) > step.id]
+            wrapped = link.exceptions if isinstance(link, ExceptionGroup) else [link.__cause__ or link.__context__]
+            chain += [inner for inner in wrapped if inner and inner not in chain]
+        return []
+
+    async def _await_children(self, cancel: bool) -> None:
+        await asyncio.sleep(0)  # A child that was just handed to a task gets to begin.
+        await wait_out({child.task for child in self._unfinished if child.task}, cancel)
+
+    async def join(self, branches: Sequence[Callable[[], Awaitable[T]]]) -> list[T]:
+        """Run branches at once, each to its own end or pause. After an error, the rest stop at a safe point."""
+        if len(branches) == 1:
+            return [await branches[0]()]
+        execution, left = self.execution, len(branches)
+        results: list[Any] = [None] * left
+        errors: dict[int, BaseException] = {}
+
+        async def follow(index: int) -> None:
+            nonlocal left
+            try:
+                try:
+                    results[index] = await branches[index]()
+                except (Exception, Pause) as error:
+                    errors[index] = error
+                    self.halting = self.halting or isinstance(error, Exception)
+                left -= 1
+                if left:
+                    await execution.commit()
+            except BaseException as error:
+                errors[-1] = error
+
+        execution.branches += 1
+        try:
+            await wait_out([asyncio.create_task(follow(index)) for index in range(left)])
+        finally:
+            execution.branches -= 1
+            self.halting = False
+        if errors:
+            raise errors[min(errors, key=lambda index: (isinstance(errors[index], Pause), index))]
+        return results
+
+
+async def wait_out(tasks: "Collection[asyncio.Task[Any]]", cancel: bool = False, *, forward: bool = True) -> None:
+    """Wait until all tasks are done, come what may. A cancellation is forwarded to them, and raised afterwards."""
+    cancellation = None
+    while pending := [task for task in tasks if not task.done()]:
+        for task in pending if cancel else ():
+            if not task.cancelling():
+                task.cancel()
+        try:
+            await asyncio.wait(pending)
+        except asyncio.CancelledError as error:
+            cancel, cancellation = forward, error
+    if cancellation:
+        raise cancellation

@@ -1,0 +1,159 @@
+"""The steps that users' code asks for: a function call, a map over items, an atomic update, a question."""
+
+import asyncio
+import contextlib
+import functools
+import random
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, TypeVar
+
+from msgspec import Raw
+
+from bide.engine import failures, questions
+from bide.engine.execution import Pause
+from bide.engine.journal import Step
+from bide.engine.records import Ended, now
+from bide.engine.scope import Scope, wait_out
+from bide.engine.state import check_key
+from bide.engine.versions import is_shared
+from bide.errors import OutcomeUnknown, UnstorableValue, UsageError
+from bide.functions import annotation_of, in_thread, is_async, resolved
+from bide.values import PLAIN, Codec, check_name, codec_for, decode, digest
+
+T = TypeVar("T")
+
+
+def own_line(scope: Scope) -> Scope:
+    """Refuse a call from a task other than the scope's own, where the order of calls would be a race."""
+    with contextlib.suppress(RuntimeError):  # No loop runs in a sync tool's thread.
+        if asyncio.current_task() is not scope.task and not scope.closed:
+            raise UsageError(
+                "ctx.step, ctx.run and ctx.interrupt can't be called from another task, because a resumed run could "
+                "take them in another order. Use ctx.map, or call them here and gather what they return."
+            )
+    return scope
+
+
+async def committed(scope: Scope, body: Callable[[Scope], Awaitable[T]], codec: Codec) -> T:
+    """Run a step for users' code, which sees its result or its error only once that is stored."""
+    try:
+        result = await scope.run(body, codec)
+    except Exception:
+        await scope.execution.commit()
+        raise
+    await scope.execution.commit()
+    if scope.execution.cancelled:  # A thread has held the cancellation up.
+        raise asyncio.CancelledError
+    return result
+
+
+def call(parent: Scope, name: str, fn: Callable[..., Any], args: Sequence[Any], idempotent: bool) -> Awaitable[Any]:
+    check_name(name, "A step's name")
+    if not callable(fn):
+        raise UsageError(f"ctx.step takes a function and then its arguments, not a {type(fn).__name__}.")
+    codec = codec_for(annotation_of(fn, "return"))
+    # Dependencies are never stored, and may differ on resume.
+    storable = [None if arg is parent.execution.environment.deps else arg for arg in args]
+
+    async def effect() -> Any:
+        bound = functools.partial(fn, *args)
+        value = await resolved(bound() if is_async(fn) else await in_thread(bound))
+        parent.save_state()  # The function may have changed a value that its caller had read.
+        try:
+            return codec.load(codec.dump(value, f"The result of step {name!r}"))
+        except UnstorableValue as error:
+            raise OutcomeUnknown(f"{error} The step did run: answer with its Outcome.") from error
+
+    async def body(scope: Scope) -> Any:
+        outcome = questions.known_outcome(scope, codec, idempotent)
+        return outcome.value if outcome else await questions.attempt(scope, effect, codec)
+
+    parent.safe_point()
+    return committed(parent.child("step", name, digest=digest(storable), ordered=True), body, codec)
+
+
+def interrupt(scope: Scope, info: Any, answer: Any) -> Any:
+    codec = codec_for(answer)
+    scope.before_mark()
+    scope.pass_mark(key := scope.next_key("?input"), ordered=True)
+    return questions.ask(scope, key, "input", info, codec.schema, codec.load)
+
+
+class _ItemResults:
+    """A map stores no output of its own: its items have theirs."""
+
+    def __init__(self, step: Step, item_codec: Codec) -> None:
+        self._step, self._item_codec = step, item_codec
+
+    def dump(self, value: Any, name: str) -> bytes:
+        return b"null"
+
+    def load(self, raw: bytes | Raw) -> list[Any]:
+        items = self._step.children.values()
+        return [failures.rebuild(s.failed.failure) if s.failed else s.result(self._item_codec) for s in items]
+
+    def schema(self) -> dict[str, Any]:
+        return {}
+
+
+def map_items(
+    parent: Scope,
+    fn: Callable[[Scope, Any], Awaitable[Any]],
+    codec: Codec,
+    items: list[Any],
+    concurrency: int,
+    collect: bool,
+) -> Awaitable[list[Any]]:
+    async def body(scope: Scope) -> list[Any]:
+        results: list[Any] = [None] * len(items)
+        waiting = iter([(index, scope.child("item", "item")) for index in range(len(items))])
+
+        async def work() -> None:
+            for index, item in waiting:
+                scope.safe_point()
+                try:
+                    results[index] = await committed(item, functools.partial(_apply, fn, items[index]), codec)
+                except Pause:
+                    await scope.execution.commit()  # It has paused the map too, but the other items go on.
+                except Exception as error:
+                    if not collect:
+                        raise
+                    results[index] = error
+
+        await scope.join([work] * min(concurrency, len(items)))
+        return results
+
+    scope = parent.child("map", "map", digest=digest(items), ordered=True)
+    return committed(scope, body, _ItemResults(scope.step, codec))
+
+
+def _apply(fn: Callable[[Scope, Any], Awaitable[Any]], item: Any, scope: Scope) -> Awaitable[Any]:
+    return fn(scope, item)
+
+
+def update(parent: Scope, key: str, fn: Callable[[Any], Any], default: Any) -> Awaitable[Any]:
+    execution = parent.execution
+    check_key(key, execution.info.user_id)
+
+    async def in_run(scope: Scope) -> Any:
+        with execution.journal.state.lock:
+            scope.state[key] = value = fn(scope.state.get(key, default))
+        return value
+
+    async def in_store(scope: Scope) -> Any:
+        await execution.commit()
+        initial, backoff = PLAIN.dump(default, "The default"), 0.002
+        while True:
+            old = (await execution.store.shared_state(execution.info.user_id)).get(key)
+            new = PLAIN.dump(fn(decode(old or initial)), f"state[{key!r}]")
+            swap = asyncio.create_task(execution.commit_swap(key, old, Ended(scope.step.id, now(), Raw(new))))
+            try:
+                if await asyncio.shield(swap):
+                    return decode(new)
+            finally:
+                await wait_out([swap], forward=False)
+            await asyncio.sleep(random.uniform(0, backoff := min(backoff * 2, 0.5)))
+
+    shared = is_shared(key)
+    scope = parent.child("swap" if shared else "update", key, ordered=True)
+    return committed(scope, in_store if shared else in_run, PLAIN)

@@ -1,0 +1,68 @@
+"""JSON Schema checks, and the JSON form of values that come from outside. Both libraries load when first needed."""
+
+from typing import Any
+
+import msgspec
+
+from bide.errors import BideError, UnstorableValue, UsageError
+from bide.values import decode, describe, encode, scrub
+
+
+def to_json(value: Any, name: str, refusal: type[BideError] = UnstorableValue) -> bytes:
+    """Models, dataclasses, dates, enums and the like are welcome. NaN and unknown objects are not."""
+    import pydantic_core
+
+    try:
+        raw = pydantic_core.to_json(value, by_alias=True, bytes_mode="base64", inf_nan_mode="constants")
+        decode(raw)
+    except (ValueError, RecursionError) as error:
+        reason = "it holds NaN or infinity" if "malformed" in str(error) else describe(error)
+        raise refusal(f"{name} can't be stored as JSON: {reason}") from None
+    return raw
+
+
+def result_json(value: Any) -> bytes:
+    """A tool has had its effect by now, so whatever it returns must become something that a model can read."""
+    if type(value) is str:
+        return encode(scrub(value))
+    import pydantic_core
+
+    try:
+        return pydantic_core.to_json(value, by_alias=True, inf_nan_mode="strings", fallback=_unknown)
+    except (ValueError, RecursionError):  # Binary data, a cycle or a lone surrogate.
+        return encode(scrub(str(value)))
+
+
+def _unknown(value: Any) -> Any:
+    return msgspec.to_builtins(value) if isinstance(value, msgspec.Struct) else str(value)
+
+
+def validator_for(schema: dict[str, Any]) -> Any:
+    import jsonschema
+    import referencing
+
+    kind = jsonschema.validators.validator_for(schema, default=jsonschema.Draft202012Validator)
+    # With an empty registry, a $ref in a schema never causes a download.
+    return kind(schema, registry=referencing.Registry())
+
+
+def check_schema(schema: dict[str, Any], name: str) -> None:
+    import jsonschema
+
+    try:
+        validator_for(schema).check_schema(schema)
+    except jsonschema.SchemaError as error:
+        raise UsageError(f"The schema of {name} is no valid JSON Schema: {error.message}") from None
+
+
+def schema_problem(schema: dict[str, Any], value: Any, validator: Any = None) -> str | None:
+    """What is wrong with the value, if anything."""
+    if not schema:
+        return None
+    from jsonschema.exceptions import best_match
+
+    error = best_match((validator or validator_for(schema)).iter_errors(value))
+    if error is None:
+        return None
+    place = ".".join(map(str, error.absolute_path))
+    return f"{place}: {error.message:.500}" if place else f"{error.message:.500}"

@@ -1,0 +1,25 @@
+"""Where runs are kept."""
+
+import os
+
+from bide.errors import UsageError
+from bide.stores.base import Batch, RunInfo, Store, StoredRun, When
+from bide.stores.memory import MemoryStore
+from bide.stores.sqlite import SQLiteStore
+
+__all__ = ["Batch", "MemoryStore", "RunInfo", "SQLiteStore", "Store", "StoredRun", "When", "open_store"]
+
+
+def open_store(url: str | None = None) -> Store:
+    """The store at `url`, else at `BIDE_STORE`, else `.bide/bide.db`. Nothing is created until the first write."""
+    url = url or os.environ.get("BIDE_STORE") or "sqlite:///.bide/bide.db"
+    if url == "memory":
+        return MemoryStore()
+    scheme, _, path = str(url).partition(":///")
+    if scheme == "sqlite" and path and path != ":memory:":
+        return SQLiteStore(path)
+    # The rest of a URL may hold a password.
+    shown = f"{url.partition('://')[0]}://…" if "://" in str(url) else url
+    raise UsageError(
+        f"Unknown store '{shown}'. Use 'memory', 'sqlite:///relative.db' or 'sqlite:////absolute/path.db'."
+    )

@@ -1,0 +1,127 @@
+"""The contract between the engine and a store. A store keeps bytes, and never looks inside them."""
+
+from abc import ABC, abstractmethod
+from datetime import datetime
+from typing import Literal
+
+from msgspec import Struct
+
+from bide.errors import SessionBusy
+from bide.events import Status
+
+When = Literal["now", "after_model", "after_tools", "safe_point"]
+
+
+class RunInfo(Struct, frozen=True, kw_only=True):
+    """A run in a listing. `turn` is its place in its session, and `target` is what the command line ran.
+
+    A turn with an empty `run_id` only holds messages and state for its session, and is never listed.
+    """
+
+    run_id: str
+    session_id: str
+    turn: int = 0
+    user_id: str | None = None
+    root: str
+    target: str | None = None
+    status: Status = "running"
+    created: datetime
+
+
+class Batch(Struct, frozen=True):
+    """What one commit writes: all of it, or nothing.
+
+    `records` goes at `position` in the run's journal, counted from 0. A `status` ends the owner's hold on the run.
+    `shared` sets or, with None, deletes `user:` and `app:` keys, provided that those in `expected` hold these values.
+    """
+
+    position: int
+    records: bytes
+    status: Status | None = None
+    shared: dict[str, bytes | None] = {}
+    expected: dict[str, bytes | None] = {}
+
+
+class StoredRun(Struct, frozen=True):
+    info: RunInfo
+    batches: list[bytes]
+
+
+class Store(ABC):
+    """Where runs live. Any thread and event loop may call it. Its own failures are `StoreError`s.
+
+    A run has at most one owner, named by a number that is new for each claim. A `running` run whose owner has died
+    or released it is reported as `crashed`.
+    """
+
+    is_local = True
+    """Whether only this machine's user can write to it, so that a run's `target` may be trusted."""
+
+    @abstractmethod
+    async def create(self, info: RunInfo, owner: int, batch: Batch) -> None:
+        """Add a run. Raises `RunExists`, or `SessionBusy` if another run has that turn of the session."""
+
+    @abstractmethod
+    async def claim(self, info: RunInfo, owner: int, batch: Batch) -> None:
+        """Take a run over. Raises `RunBusy` if its owner is alive, or if `batch.position` is no longer free."""
+
+    @abstractmethod
+    async def append(self, info: RunInfo, owner: int, batch: Batch) -> bool:
+        """Write a batch durably, or return False if `batch.expected` doesn't hold.
+
+        Raises `RunLost` if `owner` doesn't have the run. Sending the last batch again changes nothing.
+        """
+
+    @abstractmethod
+    async def release(self, owner: int) -> None:
+        """Give up a run. This works even while the store can't be written."""
+
+    @abstractmethod
+    async def load(self, run_id: str) -> StoredRun:
+        """Raises `RunNotFound`."""
+
+    @abstractmethod
+    async def load_session(self, session_id: str, before_turn: int | None = None) -> list[StoredRun]:
+        """The session's runs, oldest first."""
+
+    @abstractmethod
+    async def list_runs(
+        self, *, status: Status | None = None, session_id: str | None = None, user_id: str | None = None, limit: int
+    ) -> list[RunInfo]:
+        """Newest first."""
+
+    @abstractmethod
+    async def shared_state(self, user_id: str | None) -> dict[str, bytes]:
+        """The `app:` keys, and this user's `user:` keys."""
+
+    @abstractmethod
+    async def request_stop(self, run_id: str, when: When) -> bool:
+        """Leave a request for the run's live owner, or return False if it has none. `"now"` is never replaced."""
+
+    @abstractmethod
+    async def stop_requests(self) -> dict[str, When]:
+        """By run id, for runs that are still running under the owner that was asked."""
+
+    @abstractmethod
+    async def list_sessions(self, *, user_id: str | None = None, limit: int) -> list[RunInfo]:
+        """The first turn of each session, newest first."""
+
+    @abstractmethod
+    async def delete_session(self, session_id: str) -> None:
+        """Raises `SessionBusy` if one of its runs has a live owner."""
+
+    @abstractmethod
+    async def prune(self, info: RunInfo, kept: bytes, *, delete_if_alone: bool) -> None:
+        """Replace a finished run by a turn with no id whose only batch is `kept`, or delete a session of one run."""
+
+    async def close(self) -> None:  # noqa: B027
+        """Free threads and connections. A later call opens them again."""
+
+
+def holder_of(key: str, user_id: str | None) -> str:
+    """Whose a shared key is: a user's id, or "" for the whole app."""
+    return user_id or "" if key.startswith("user:") else ""
+
+
+def session_in_use(session_id: str) -> SessionBusy:
+    return SessionBusy(f"Another caller is running session {session_id!r}. Try again when that run has ended.")

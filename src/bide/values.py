@@ -1,0 +1,192 @@
+"""Turning users' values into stored JSON and back, refusing what would not come back equal."""
+
+import functools
+import hashlib
+import math
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, Protocol
+
+import msgspec
+
+from bide.errors import UnstorableValue, UsageError
+
+if TYPE_CHECKING:
+    from pydantic import TypeAdapter
+
+MAX_DEPTH = 100
+encode = msgspec.json.Encoder().encode
+decode = msgspec.json.Decoder().decode
+
+
+def scrub(text: str) -> str:
+    """Spell out lone surrogates, as in an undecodable file name: UTF-8 has no room for them."""
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
+
+
+def as_text(raw: bytes | msgspec.Raw) -> str:
+    """A stored value as a model reads it: a string as it is, anything else as JSON."""
+    data = bytes(raw)
+    return str(decode(data)) if data.startswith(b'"') else data.decode()
+
+
+def check_name(name: object, what: str) -> None:
+    if not isinstance(name, str) or not 0 < len(name) <= 256 or not name.isprintable():
+        raise UsageError(f"{what} must be 1 to 256 printable characters, not {name!r:.300}.")
+
+
+def check_plain(value: object, name: str) -> None:
+    """Refuse anything but JSON's own types, exactly: a tuple or an enum would come back as something else."""
+    if found := _first_flaw(value, 0):
+        place, flaw = found
+        raise UnstorableValue(
+            f"{name}{place:.200} is {flaw}, which would not come back from the store as it is. Use None, bool, int, "
+            "finite float, str, list and dict with str keys; a pydantic model gives those with model_dump(mode='json')."
+        )
+
+
+def _first_flaw(value: Any, depth: int) -> tuple[str, str] | None:
+    kind = type(value)
+    if kind is str:
+        return None if scrub(value) == value else ("", "text with a lone surrogate")
+    if kind is float:
+        return None if math.isfinite(value) else ("", repr(value))
+    if kind is int:
+        return None if value.bit_length() < 14_000 else ("", "an integer of over 4,000 digits")
+    if value is None or kind is bool:
+        return None
+    if kind is not list and kind is not dict:
+        return "", f"of type {kind.__name__}"
+    if depth == MAX_DEPTH:
+        return "", f"nested over {MAX_DEPTH} levels deep"
+    for key, item in enumerate(value) if kind is list else value.items():
+        if kind is dict and (type(key) is not str or scrub(key) != key):
+            return "", f"a dict with the key {key!r}"
+        if found := _first_flaw(item, depth + 1):
+            return f"[{key!r}]{found[0]}", found[1]
+    return None
+
+
+def describe(error: Exception) -> str:
+    """A validation error in one line, without the input, which may be large or secret."""
+    from pydantic import ValidationError
+
+    if not isinstance(error, ValidationError):
+        return scrub(str(error))
+    found = [(".".join(map(str, item["loc"])), item["msg"]) for item in error.errors()[:20]]
+    return scrub("; ".join(f"{place}: {problem}" if place else problem for place, problem in found))
+
+
+def digest(arguments: Iterable[object]) -> str:
+    """A fingerprint of those arguments that have a JSON form, the same in every process."""
+    fingerprint = hashlib.blake2b(digest_size=6)
+    for argument in arguments:
+        try:
+            fingerprint.update(msgspec.json.encode(argument, enc_hook=_model_fields, order="deterministic") + b",")
+        except (TypeError, ValueError, RecursionError):
+            fingerprint.update(b",")
+    return fingerprint.hexdigest()
+
+
+def _model_fields(value: object) -> object:
+    from pydantic import BaseModel
+
+    if isinstance(value, BaseModel):
+        # Defaults are left out: a factory, such as a fresh id or the time, gives a new value on each replay.
+        return {name: getattr(value, name) for name in value.model_fields_set}
+    raise TypeError
+
+
+class Codec(Protocol):
+    """How the values of one type are stored. `load` raises `ValueError` for JSON that doesn't fit."""
+
+    def dump(self, value: Any, name: str) -> bytes: ...
+
+    def load(self, raw: bytes | msgspec.Raw) -> Any: ...
+
+    def schema(self) -> dict[str, Any]: ...
+
+
+class _Plain:
+    def dump(self, value: Any, name: str) -> bytes:
+        check_plain(value, name)
+        return encode(value)
+
+    def load(self, raw: bytes | msgspec.Raw) -> Any:
+        return decode(raw)
+
+    def schema(self) -> dict[str, Any]:
+        return {}
+
+
+class StructCodec:
+    """For bide's own structs, such as messages."""
+
+    def __init__(self, kind: type) -> None:
+        self._kind = kind
+        self._decode: Callable[[Any], Any] = msgspec.json.Decoder(kind).decode
+
+    def dump(self, value: Any, name: str) -> bytes:
+        if type(value) is not self._kind:
+            raise UnstorableValue(f"{name} is of type {type(value).__name__}, not {self._kind.__name__}.")
+        try:
+            return encode(value)
+        except (TypeError, ValueError) as error:
+            raise UnstorableValue(f"{name} can't be stored: {error}") from None
+
+    def load(self, raw: bytes | msgspec.Raw) -> Any:
+        return self._decode(raw)
+
+    def schema(self) -> dict[str, Any]:
+        return msgspec.json.schema(self._kind)
+
+
+class _Typed:
+    def __init__(self, adapter: "TypeAdapter[Any]") -> None:
+        self._adapter = adapter
+
+    def dump(self, value: Any, name: str) -> bytes:
+        try:
+            raw = self._adapter.dump_json(value, round_trip=True, by_alias=True, warnings=False)
+            if self.load(raw) == value:
+                return raw
+            problem = "it would come back as a different value"
+        except Exception as error:  # Users' serializers, validators and __eq__ run here.
+            problem = describe(error)
+        raise UnstorableValue(f"{name}, of type {type(value).__name__}, can't be stored as annotated: {problem}")
+
+    def load(self, raw: bytes | msgspec.Raw) -> Any:
+        return self._adapter.validate_json(bytes(raw))
+
+    def schema(self) -> dict[str, Any]:
+        return self._adapter.json_schema()
+
+
+PLAIN: Codec = _Plain()
+
+
+def codec_for(annotation: Any) -> Codec:
+    try:
+        return _cached_codec(annotation)
+    except TypeError:  # An annotation with unhashable metadata.
+        return _make_codec(annotation)
+
+
+def _make_codec(annotation: Any) -> Codec:
+    if annotation is Any or annotation is object:
+        return PLAIN
+    if type(annotation) is type(msgspec.Struct):
+        return StructCodec(annotation)
+    from pydantic import ConfigDict, PydanticUserError, TypeAdapter
+
+    try:
+        try:
+            binary = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
+            return _Typed(TypeAdapter(annotation, config=binary))
+        except PydanticUserError:  # Models, dataclasses and TypedDicts bring their own configuration.
+            return _Typed(TypeAdapter(annotation))
+    except PydanticUserError as error:
+        reason = str(error).splitlines()[0].split(". ")[0]
+        raise UsageError(f"Values of type {annotation!r} can't be stored as JSON: {reason}") from None
+
+
+_cached_codec = functools.lru_cache(maxsize=512)(_make_codec)
