@@ -1,0 +1,139 @@
+"""The model agent: ask the model, run the tools that it calls, and ask again."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+from bide.agents import conversation
+from bide.agents.base import BaseAgent
+from bide.agents.calls import Calls
+from bide.agents.conversation import AsContext
+from bide.agents.dialogue import Dialogue
+from bide.agents.instructions import Instruction
+from bide.agents.payloads import REPLY, CallOutcome, Input
+from bide.context import Actions, Context
+from bide.engine.state import check_key
+from bide.errors import TooManyTurns, UsageError
+from bide.messages import Message
+from bide.models import Model, Settings, resolve_model
+from bide.tools import Tool, tool
+from bide.values import PLAIN, decode
+
+
+class Agent(BaseAgent):
+    """An agent that a model drives.
+
+    Args:
+        name: Unique in its tree.
+        model: A model, or a string such as `"openai:gpt-5"`.
+        instruction: Text in which `{key}` and `{key?}` are filled from state, or a function of the context.
+        description: What it is for, as other agents' models read it.
+        tools: Typed functions and `Tool`s.
+        sub_agents: Agents that it can transfer to.
+        input_type: The type that its input must have, and its schema as a tool.
+        output_key: The state key that gets its answer.
+        global_instruction: On the root, it goes before the instruction of every agent.
+        include_history: If false, it sees only the latest message from the user or another agent.
+        as_context: Rewrites or, with None, drops each message of another agent.
+        transfer_to_parent: Whether it may transfer back, if its parent is a model agent.
+        transfer_to_peers: Whether it may transfer to that parent's other sub-agents.
+        hand_over_to: An agent in its tree that always goes on after it has answered.
+        max_turns: The most model calls each time it is entered.
+        on_max_turns: `"answer"` makes the last of those calls ask for an answer without tools.
+        parallel_tools: If false, the calls of one reply run one by one.
+        tool_errors: Of a tool's exception the model learns the `"type"`, or with `"show"` the message too.
+            `"raise"` fails the run.
+        max_result_chars: The model sees no more of a tool's result. The store keeps all of it.
+        settings: Generation options.
+    """
+
+    _speaks, _transfers, _output_codec = False, True, PLAIN
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        model: Model | str,
+        instruction: Instruction = "",
+        description: str = "",
+        tools: Sequence[Tool | Callable[..., Any]] = (),
+        sub_agents: Sequence[BaseAgent] = (),
+        input_type: Any = None,
+        output_key: str | None = None,
+        global_instruction: Instruction = "",
+        include_history: bool = True,
+        as_context: AsContext | None = None,
+        transfer_to_parent: bool = True,
+        transfer_to_peers: bool = True,
+        hand_over_to: str | None = None,
+        max_turns: int = 20,
+        on_max_turns: Literal["raise", "answer"] = "raise",
+        parallel_tools: bool = True,
+        tool_errors: Literal["type", "show", "raise"] = "type",
+        max_result_chars: int = 100_000,
+        settings: Settings | None = None,
+    ) -> None:
+        super().__init__(name, description, sub_agents)
+        if tool_errors not in ("type", "show", "raise") or on_max_turns not in ("raise", "answer"):
+            raise UsageError("tool_errors is 'type', 'show' or 'raise', and on_max_turns is 'raise' or 'answer'.")
+        if max_turns < 1 or max_result_chars < 1:
+            raise UsageError(f"max_turns and max_result_chars of {name!r} must be 1 or more.")
+        if output_key is not None:
+            check_key(output_key, user_id="")
+        self.model, self.settings, self.tools = resolve_model(model), settings, _by_name(name, tools)
+        self.instruction, self.global_instruction = instruction, global_instruction
+        self.input_type, self.output_key, self.hand_over_to = input_type, output_key, hand_over_to
+        self.include_history, self.as_context = include_history, as_context
+        self._to_parent, self._to_peers = transfer_to_parent, transfer_to_peers
+        self.max_turns, self.on_max_turns = max_turns, on_max_turns
+        self.parallel_tools, self.tool_errors, self.max_result_chars = parallel_tools, tool_errors, max_result_chars
+
+    async def run(self, ctx: Context[Any], input: Any) -> Any:
+        scope, dialogue = ctx._scope, Dialogue(self, ctx)
+        calls = Calls(self, ctx, dialogue.tools)
+        for turn in range(1, self.max_turns + 1):
+            dialogue.last_turn = turn == self.max_turns and self.on_max_turns == "answer"
+            scope.safe_point("after_tools")
+            reply = await scope.child("model", "model").run(dialogue.ask, REPLY)
+            dialogue.add(reply)
+            if tool_calls := reply.tool_calls:
+                scope.safe_point("after_model")
+                outcomes = await calls.run(tool_calls, cut_off=reply.finish_reason == "length")
+                if any(outcome.actions for outcome in outcomes):
+                    return _end_early(ctx, reply, outcomes)
+                for call, outcome in zip(tool_calls, outcomes, strict=True):
+                    dialogue.add(outcome.as_message(call, self.name))
+            elif reply.is_answer:
+                return reply.text
+        raise TooManyTurns(
+            f"{self.name!r} made too many iterations: it had no answer after {self.max_turns} model calls. "
+            "Raise max_turns and resume, or set on_max_turns='answer'."
+        )
+
+    def _load_input(self, input: Input) -> None:
+        """The model reads the input in the history."""
+
+
+def _by_name(agent: str, tools: Sequence[Tool | Callable[..., Any]]) -> dict[str, Tool]:
+    named: dict[str, Tool] = {}
+    for given in tools:
+        if isinstance(given, BaseAgent):
+            raise UsageError(f"{given.name!r} is an agent. Pass its .as_tool() as a tool, or list it in sub_agents.")
+        made = given if isinstance(given, Tool) else tool(given)
+        made.prepare()
+        if made.name in named or made.name == conversation.TRANSFER_TOOL:
+            raise UsageError(f"{agent!r} has two tools named {made.name!r}. Rename one with tool(fn, name=...).")
+        named[made.name] = made
+    return named
+
+
+def _end_early(ctx: Context[Any], reply: Message, outcomes: list[CallOutcome]) -> Any:
+    """Do what the turn's tools asked for. Of several answers the last counts, and of several transfers the first."""
+    asked = [(outcome, outcome.actions) for outcome in outcomes if outcome.actions]
+    answers = [o for o, actions in asked if actions.exit] or [o for o, actions in asked if actions.return_directly]
+    ctx._actions = Actions(
+        exit=any(actions.exit for _, actions in asked),
+        break_loop=any(actions.break_loop for _, actions in asked),
+        transfer=next((actions.transfer for _, actions in asked if actions.transfer), None),
+    )
+    ctx._visit.answered = bool(answers)
+    return decode(answers[-1].value) if answers else reply.text

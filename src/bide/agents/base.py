@@ -1,0 +1,157 @@
+"""What all agents have in common, and where each sits in its tree."""
+
+import inspect
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+from msgspec import Raw
+
+from bide.agents.payloads import Input
+from bide.context import Context
+from bide.errors import UsageError
+from bide.functions import annotation_of
+from bide.messages import Message, Text
+from bide.schemas import to_json
+from bide.values import PLAIN, Codec, check_name, codec_for, describe, encode
+
+if TYPE_CHECKING:
+    from bide.tools import Tool
+
+
+class BaseAgent:
+    """Subclass it and write `run`. That is executed again on every resume, so its effects go in steps.
+
+    The input and the output are stored, and rebuilt from `run`'s annotations. An agent holds no run state.
+    """
+
+    input_type: Any = None
+    output_key: str | None = None
+    hand_over_to: str | None = None
+    _speaks = True  # Its output joins the history, since no model wrote it there.
+    _transfers = False  # Its sub-agents may transfer to it and to each other.
+    _to_parent = _to_peers = False
+
+    def __init__(self, name: str, description: str = "", sub_agents: "Sequence[BaseAgent]" = ()) -> None:
+        check_name(name, "An agent's name")
+        if name == "user" or not name.strip():
+            raise UsageError(f"An agent can't be named {name!r}. Choose another name.")
+        self.name, self.description, self.sub_agents = name, description, tuple(sub_agents)
+        if strays := [child for child in self.sub_agents if not isinstance(child, BaseAgent)]:
+            raise UsageError(f"The sub-agents of {name!r} must be agents, and {strays[0]!r:.100} is not.")
+        self._tree: dict[str, BaseAgent] = {name: self}
+        for child in self.sub_agents:
+            if twice := self._tree.keys() & child._tree.keys():
+                raise UsageError(f"Two agents under {name!r} are named {min(twice)!r}. Give each its own name.")
+            self._tree |= child._tree
+
+    async def run(self, ctx: Context[Any], input: Any) -> Any:
+        raise UsageError(f"{type(self).__name__} needs an `async def run(self, ctx, input)`.")
+
+    def as_tool(self, *, include_history: bool = False) -> "Tool":
+        """A tool that runs this agent on a request and returns its output.
+
+        It shares the caller's state, but sees only the request unless `include_history` is set.
+        """
+        from bide.agents.agent_tool import AgentTool
+
+        return AgentTool(self, include_history)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name!r})"
+
+    @cached_property
+    def _output_codec(self) -> Codec:
+        return codec_for(annotation_of(self.run, "return"))
+
+    @cached_property
+    def _takes(self) -> Any:
+        """The type of its input."""
+        parameters = list(inspect.signature(self.run).parameters)
+        if len(parameters) < 2:
+            raise UsageError(f"{type(self).__name__} needs an `async def run(self, ctx, input)`.")
+        return self.input_type or annotation_of(self.run, parameters[1])
+
+    def _store_input(self, value: Any) -> Input:
+        """Check an input that is meant for this agent, before anything is stored."""
+        name = f"The input of {self.name!r}"
+        items = list(value) if isinstance(value, list | tuple) else [value]
+        if items and all(isinstance(item, Message) for item in items):
+            return Input(messages=tuple(items))
+        if any(isinstance(item, Text) for item in items):
+            return Input(messages=(Message.user(*items),))
+        if self._takes is Any or (self._takes is str and type(value) is str):
+            return Input(Raw(PLAIN.dump(value, name) if self._speaks or type(value) is str else to_json(value, name)))
+        codec = codec_for(self._takes)
+        # Text, as from a command line, may be the JSON of the type.
+        for raw in (to_json(value, name), *([value.encode()] if type(value) is str and value[:1] in "{[" else [])):
+            try:
+                loaded = codec.load(raw)
+                return Input(Raw(codec.dump(value if isinstance(value, type(loaded)) else loaded, name)))
+            except ValueError as error:
+                problem = describe(error)
+        raise UsageError(f"{name} doesn't fit {getattr(self._takes, '__name__', self._takes)}: {problem}")
+
+    def _load_input(self, input: Input) -> Any:
+        if not input.messages:
+            return codec_for(self._takes).load(input.value)
+        return input.as_json() if self._takes is str else list(input.messages)
+
+
+@dataclass(frozen=True, slots=True)
+class Seat:
+    """An agent's place in a tree. Agents don't know their parents, so that one can be part of several trees."""
+
+    agent: BaseAgent
+    parent: "Seat | None" = None
+
+    def children(self) -> "Iterator[Seat]":
+        return (Seat(child, self) for child in self.agent.sub_agents)
+
+    def targets(self) -> "dict[str, Seat]":
+        """Whom this agent may transfer to."""
+        seats = list(self.children())
+        if self.parent and self.parent.agent._transfers:
+            seats += [self.parent] if self.agent._to_parent else []
+            seats += self.parent.children() if self.agent._to_peers else []
+        return {seat.agent.name: seat for seat in seats if seat.agent is not self.agent}
+
+    def target(self, name: str) -> "Seat":
+        if name not in (targets := self.targets()):
+            choices = ", ".join(targets) or "none"
+            raise UsageError(f"{self.agent.name!r} can't transfer to {name!r}. Its targets are: {choices}.")
+        return targets[name]
+
+    def find(self, name: str) -> "Seat | None":
+        """The seat of any agent in the same tree."""
+        if name not in self.agent._tree:
+            return self.parent.find(name) if self.parent else None
+        seat = self
+        while seat.agent.name != name:
+            seat = next(child for child in seat.children() if name in child.agent._tree)
+        return seat
+
+    def codec_of(self, source: Any) -> Codec:
+        if not isinstance(source, str):
+            return _Outputs({key: self.codec_of(part) for key, part in source.items()})
+        seat = self.find(source)
+        return seat.agent._output_codec if seat else PLAIN
+
+
+class _Outputs:
+    """A dict of outputs, each of its own type."""
+
+    def __init__(self, codecs: dict[str, Codec]) -> None:
+        self._codecs = codecs
+
+    def dump(self, value: Any, name: str) -> bytes:
+        return encode({key: Raw(self._codecs.get(key, PLAIN).dump(item, name)) for key, item in value.items()})
+
+    def load(self, raw: bytes | Raw) -> Any:
+        parts = msgspec.json.decode(raw, type=dict[str, Raw])
+        return {key: self._codecs.get(key, PLAIN).load(part) for key, part in parts.items()}
+
+    def schema(self) -> dict[str, Any]:
+        return {"type": "object"}

@@ -1,0 +1,217 @@
+"""A tool call, from the model's request to its result: validate, confirm, run, and report what went wrong."""
+
+import asyncio
+import inspect
+import logging
+import threading
+from collections.abc import Awaitable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Raw
+from msgspec.structs import replace
+
+from bide.agents.live import announcer
+from bide.agents.payloads import CALL_OUTCOME, CallOutcome
+from bide.agents.prompts import Prompts
+from bide.context import Actions, Context
+from bide.engine import failures, questions
+from bide.engine.scope import Scope
+from bide.errors import OutcomeUnknown, Rejected, ToolError
+from bide.events import ToolDelta
+from bide.functions import in_thread, resolved
+from bide.interrupts import Approve, Reject
+from bide.messages import ToolCall
+from bide.schemas import result_json
+from bide.tools import Tool
+from bide.values import PLAIN, as_text, decode, describe, encode, scrub
+
+if TYPE_CHECKING:
+    from bide.agents.agent import Agent
+
+log = logging.getLogger("bide")
+_CONFIRM = "?confirm"
+
+
+class Calls:
+    """Runs the calls of one agent's replies."""
+
+    def __init__(self, agent: "Agent", ctx: Context[Any], tools: dict[str, Tool]) -> None:
+        self._agent, self._scope, self._visit, self._tools = agent, ctx._scope, ctx._visit, tools
+        self._prompts: Prompts = ctx._execution.environment.prompts
+
+    async def run(self, calls: list[ToolCall], cut_off: bool) -> list[CallOutcome]:
+        if len(calls) > 1 and self._agent.parallel_tools:
+            started = [
+                partial(self._start(call).run, partial(self._call, call, cut_off), CALL_OUTCOME) for call in calls
+            ]
+            return await self._scope.join(started)
+        return [await self._start(call).run(partial(self._call, call, cut_off), CALL_OUTCOME) for call in calls]
+
+    def _start(self, call: ToolCall) -> Scope:
+        return self._scope.child("tool", call.name, Raw(encode(call)))
+
+    async def _call(self, call: ToolCall, cut_off: bool, scope: Scope) -> CallOutcome:
+        prompts, tool = self._prompts, self._tools.get(call.name)
+        if tool is None:
+            return _refusal(prompts.unknown_tool.format(tool=call.name, tools=", ".join(self._tools) or "none"))
+        if call.malformed is not None:
+            return _refusal(prompts.malformed_arguments.format(text=call.malformed[:1000]))
+        if cut_off:
+            return _refusal(prompts.reply_cut_off)
+        attempt = _Call(tool, call, Context(scope, self._visit, call.id), prompts)
+        try:
+            outcome = await attempt.run()
+        except ToolError as error:
+            outcome = _refusal(scrub(str(error)))
+        except Exception as error:
+            # An agent inside a tool fails the run, which can then be resumed inside it with nothing repeated.
+            if self._agent.tool_errors == "raise" or (tool._replayed and scope.step.children):
+                raise
+            log.warning("Tool %r of agent %r failed", call.name, self._agent.name, exc_info=error)
+            whole = str(failures.store(error))
+            shown = whole if self._agent.tool_errors == "show" else type(error).__name__
+            outcome = _refusal(prompts.tool_failed.format(error=shown), whole)
+        return replace(outcome, note=attempt.note) if attempt.note else outcome
+
+
+def _refusal(text: str, error: str | None = None) -> CallOutcome:
+    return CallOutcome(Raw(encode(text)), is_error=True, error=error or text)
+
+
+class _Call:
+    note = ""
+    _deadline: asyncio.Timeout | None = None
+
+    def __init__(self, tool: Tool, call: ToolCall, ctx: Context[Any], prompts: Prompts) -> None:
+        self._tool, self._invoker, self._call = tool, tool.prepare(), call
+        self._ctx, self._scope, self._prompts = ctx, ctx._scope, prompts
+
+    async def run(self) -> CallOutcome:
+        tool, scope, prompts = self._tool, self._scope, self._prompts
+        scope.args = self._call.arguments
+        if question := scope.step.questions.get(_CONFIRM):
+            self._take_arguments(decode(question.asked.args), question.answer)
+        try:
+            known = questions.known_outcome(scope, PLAIN, tool.idempotent)
+        except Rejected as rejection:
+            return self._rejected(prompts.outcome_rejected, str(rejection))
+        if known:
+            return self._outcome(encode(known.value))
+        if not question:
+            try:
+                values = self._invoker.parameters.validate(scope.args)
+            except ValueError as error:
+                return _refusal(prompts.invalid_arguments.format(problem=describe(error)))
+        # A question that was asked stands, whatever the tool says now. A call that has begun is past asking.
+        if question or (tool.confirm and not scope.step.attempts and await self._needs_approval(values)):
+            if not question:
+                scope.args = self._invoker.parameters.show(values, scope.args)
+            decision = questions.ask(scope, _CONFIRM, "confirm", self._hint(), lambda: tool.schema, self._accept)
+            if isinstance(decision, Reject):
+                return self._rejected(prompts.rejected, decision.reason)
+            values = decision
+        if tool._replayed:
+            return self._outcome(await scope.settle(self._invoke(values)))
+        return self._outcome(await questions.attempt(scope, partial(self._invoke_in_time, values), PLAIN))
+
+    def _hint(self) -> str:
+        summary = self._tool.description.partition("\n")[0]
+        return f"{self._tool.name} needs approval. {summary}".strip()
+
+    def _take_arguments(self, shown: dict[str, Any], answer: Raw | None) -> None:
+        """What runs is what the person saw, with their edits."""
+        decision = None if answer is None else questions.decode_decision(answer)
+        self._shown = self._scope.args = shown
+        if isinstance(decision, Approve) and decision.args is not None and shown | decision.args != shown:
+            self._scope.args = shown | decision.args
+            self.note = self._prompts.edited.format(arguments=encode(self._scope.args).decode())
+
+    def _accept(self, answer: Raw) -> Reject | dict[str, Any]:
+        if isinstance(decision := questions.decode_decision(answer), Reject):
+            return decision
+        approved, self._scope.args = self._scope.args or {}, self._shown  # If it is refused, the same is asked again.
+        values = self._invoker.parameters.validate(approved)
+        self._scope.args = approved
+        return values
+
+    async def _needs_approval(self, values: dict[str, Any]) -> bool:
+        if self._tool.confirm is True:
+            return True
+        ctx: Context[Any] = Context(self._scope, self._ctx._visit, self._call.id, read_only=True)
+        verdict = self._invoker.confirm(dict(values), ctx)
+        if inspect.isawaitable(verdict):
+            try:
+                await self._scope.execution.commit()  # It may take long, and the model's reply is not stored yet.
+                verdict = await verdict
+            finally:
+                if inspect.iscoroutine(verdict):
+                    verdict.close()
+        ctx._check_unchanged()
+        return bool(verdict)
+
+    def _rejected(self, text: str, reason: str) -> CallOutcome:
+        told = text + (self._prompts.reason.format(reason=reason) if reason else "")
+        return CallOutcome(Raw(encode(told)), is_error=True)
+
+    def _outcome(self, result: bytes) -> CallOutcome:
+        actions = self._ctx._actions
+        if self._tool.return_directly:
+            actions = replace(actions or Actions(), return_directly=True)
+        return CallOutcome(Raw(result), actions=actions)
+
+    def _invoke_in_time(self, values: dict[str, Any]) -> Awaitable[bytes]:
+        return self._invoke(values) if self._tool.timeout is None else self._invoke_until(values, self._tool.timeout)
+
+    async def _invoke_until(self, values: dict[str, Any], seconds: float) -> bytes:
+        try:
+            async with asyncio.timeout(seconds) as self._deadline:
+                return await self._invoke(values)
+        except TimeoutError:
+            if not (self._deadline and self._deadline.expired()):
+                raise
+        if self._tool.idempotent:
+            raise ToolError(self._prompts.timed_out.format(seconds=seconds))
+        raise OutcomeUnknown(f"{self._tool.name} timed out after {seconds:g} s, so it may have taken effect.")
+
+    async def _invoke(self, values: dict[str, Any]) -> bytes:
+        """Call the function, and return its result as JSON."""
+        if self._invoker.is_async:
+            result = self._invoker.call(values, self._ctx)
+        else:
+            result = await in_thread(partial(self._invoke_sync, values), self._abandon)
+        if not inspect.isasyncgen(result):
+            return result_json(await resolved(result))
+        chunks, announce = [], announcer(self._scope)
+        try:
+            async for chunk in result:
+                chunks.append(Raw(result_json(chunk)))
+                announce(self._delta(chunks[-1]))
+        finally:
+            await result.aclose()
+        return result_json(_joined(chunks))
+
+    def _invoke_sync(self, values: dict[str, Any]) -> Any:
+        result = self._invoker.call(values, self._ctx)
+        if not inspect.isgenerator(result):
+            return result
+        chunks, announce = [], announcer(self._scope)
+        for chunk in result:
+            chunks.append(Raw(result_json(chunk)))
+            self._scope.execution.loop.call_soon_threadsafe(announce, self._delta(chunks[-1]))
+        return _joined(chunks)
+
+    def _delta(self, chunk: Raw) -> ToolDelta:
+        return ToolDelta(as_text(chunk), self._call.id, self._call.name)
+
+    def _abandon(self, thread: threading.Thread) -> bool:
+        """A call that timed out may never return, so only closing the runner waits for its thread."""
+        expired = bool(self._deadline and self._deadline.expired())
+        if expired:
+            self._scope.execution.abandoned_threads.append(thread)
+        return expired
+
+
+def _joined(chunks: list[Raw]) -> Any:
+    values = [decode(chunk) for chunk in chunks]
+    return "".join(values) if all(type(value) is str for value in values) else values

@@ -1,0 +1,70 @@
+"""Turning the history into messages that are valid for one agent's model."""
+
+from collections.abc import Callable, Iterable
+
+from msgspec.structs import replace
+
+from bide.agents.prompts import Prompts
+from bide.messages import Message, ToolCall, ToolResult
+from bide.values import encode
+
+TRANSFER_TOOL = "transfer_to_agent"
+AsContext = Callable[[Message], Message | None]
+
+
+def paired(messages: Iterable[Message], prompts: Prompts) -> list[Message]:
+    """Give each call exactly one result, right after it: the latest that came, or else a stand-in."""
+    ordered: list[Message] = []
+    places: dict[tuple[str | None, str], int] = {}
+    for message in messages:
+        if message.role != "tool":
+            ordered.append(message)
+            for call in message.tool_calls:
+                places[message.author, call.id] = len(ordered)
+                ordered.append(Message.tool(call, prompts.not_run, is_error=True, author=message.author))
+            continue
+        for result in message.tool_results:
+            if (place := places.get((message.author, result.call_id))) is not None:
+                ordered[place] = message if len(message.content) == 1 else replace(message, content=(result,))
+    return ordered
+
+
+def without_transfers(messages: Iterable[Message]) -> list[Message]:
+    kept = []
+    for message in messages:
+        content = tuple(
+            block
+            for block in message.content
+            if not (isinstance(block, ToolCall | ToolResult) and block.name == TRANSFER_TOOL)
+        )
+        if content:
+            kept.append(message if len(content) == len(message.content) else replace(message, content=content))
+    return kept
+
+
+def since_latest_input(messages: list[Message], agent: str) -> list[Message]:
+    """The last message from the user or another agent, and the agent's own since."""
+    for index in reversed(range(len(messages))):
+        if messages[index].role == "user" or messages[index].author not in (None, agent):
+            return messages[index:]
+    return messages
+
+
+def capped(message: Message, limit: int, prompts: Prompts) -> Message:
+    """One huge result would otherwise make every later request of its session fail."""
+    result = message.content[0] if message.role == "tool" else None
+    if not isinstance(result, ToolResult) or len(result.text) <= limit:
+        return message
+    text = result.text[:limit] + prompts.result_cut.format(kept=limit, size=len(result.text))
+    return replace(message, content=(replace(result, text=text),))
+
+
+def as_context(message: Message, prompts: Prompts) -> Message | None:
+    """Another agent's message, as a user message that reports it. Its reasoning is left out."""
+    author = message.author
+    lines = [prompts.returned.format(author=author, tool=r.name, text=r.text) for r in message.tool_results]
+    if message.role != "tool" and message.text:
+        lines.append(prompts.said.format(author=author, text=message.text))
+    for call in message.tool_calls:
+        lines.append(prompts.called.format(author=author, tool=call.name, arguments=encode(call.arguments).decode()))
+    return Message.user("\n".join(lines)) if lines else None

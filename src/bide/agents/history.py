@@ -1,0 +1,58 @@
+"""The conversation, as a view of the journal's tree of steps."""
+
+from collections.abc import Sequence
+
+from bide.agents.payloads import AGENT_OUTCOME, CALL, CALL_OUTCOME, ENTRY, REPLY
+from bide.agents.prompts import Prompts
+from bide.engine.journal import Step
+from bide.messages import Message
+from bide.values import as_text
+
+
+def collect(step: Step, into: list[Message], prompts: Prompts | None = None) -> list[Message]:
+    """Add the messages of a step and its children, in the order of their calls. What a tool runs stays inside it.
+
+    With `prompts`, a call that was cut off gets a result that says so.
+    """
+    if step.kind == "model":
+        if step.output is not None:
+            into.append(step.result(REPLY))
+    elif step.kind == "tool":
+        assert step.parent
+        call, author = CALL.load(step.started.input), step.parent.name
+        if step.output is not None:
+            into.append(step.result(CALL_OUTCOME).as_message(call, author))
+        elif prompts and (step.attempts or step.children):
+            into.append(Message.tool(call, prompts.interrupted, is_error=True, author=author))
+    else:
+        into += _own_input(step)
+        for child in step.children.values():
+            collect(child, into, prompts)
+        if step.kind == "agent" and step.output is not None and (outcome := step.result(AGENT_OUTCOME)).spoken:
+            said = Message.assistant(as_text(outcome.output))
+            into.append(Message(said.role, said.content, author=step.name))
+    return into
+
+
+def visible_to(agent: Step, before_run: Sequence[Message], prompts: Prompts) -> list[Message]:
+    """What an agent sees when it starts: at each level above it, whatever had ended by the time it was called."""
+    lineage = agent.lineage()
+    messages, in_tool = list(before_run), False
+    for step in lineage:
+        assert step.parent
+        for sibling in step.parent.children.values() if step.kind != "item" else ():
+            if sibling is step:
+                break
+            if sibling.ended_before is not None and sibling.ended_before <= step.id:
+                collect(sibling, messages, prompts)
+        own_input = _own_input(step)
+        if in_tool and own_input and not ENTRY.load(step.started.input).with_history:
+            messages = []
+        messages += own_input
+        in_tool = step.kind == "tool" or (in_tool and step.kind != "agent")
+    return messages
+
+
+def _own_input(step: Step) -> tuple[Message, ...]:
+    input = ENTRY.load(step.started.input).input if step.kind == "agent" else None
+    return input.as_messages() if input else ()

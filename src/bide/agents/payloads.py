@@ -1,0 +1,72 @@
+"""What agents, model calls and tool calls store as their steps' inputs and outputs."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec import Raw, Struct
+
+from bide.context import Actions
+from bide.engine.records import NULL
+from bide.messages import Message, ToolCall
+from bide.values import StructCodec, as_text, decode
+
+
+class Input(Struct, frozen=True, omit_defaults=True):
+    """Messages, or else one JSON value, which a model reads as a user message."""
+
+    value: Raw = NULL
+    messages: tuple[Message, ...] = ()
+
+    def as_messages(self) -> tuple[Message, ...]:
+        return self.messages if self.value == NULL else (Message.user(as_text(self.value)),)
+
+    def as_json(self) -> Any:
+        return self.messages[-1].text if self.messages else decode(self.value)
+
+
+class Entry(Struct, frozen=True, omit_defaults=True):
+    """How an agent was entered.
+
+    Attributes:
+        input: None if it shares its caller's.
+        declared: The code names it as a sub-agent, so a resume can check that it is still there.
+        with_history: Though a tool gave it an input, it sees the conversation around that tool.
+        route: It only passes the turn on, down this line of sub-agents.
+    """
+
+    input: Input | None = None
+    declared: bool = False
+    transfer: bool = False
+    with_history: bool = False
+    route: tuple[str, ...] = ()
+
+
+Source = str | Mapping[str, Any]
+"""The agent whose type an output has or, for a dict of outputs, a `Source` for each key."""
+
+
+class AgentOutcome(Struct, frozen=True, omit_defaults=True):
+    """`spoken` means that the output is in no message yet, so it joins the history as one."""
+
+    output: Raw
+    source: Source
+    spoken: bool = False
+    exit: bool = False
+    break_loop: bool = False
+
+
+class CallOutcome(Struct, frozen=True, omit_defaults=True):
+    """The model reads `note` and `value`. `error` is for people only."""
+
+    value: Raw
+    is_error: bool = False
+    error: str | None = None
+    note: str = ""
+    actions: Actions | None = None
+
+    def as_message(self, call: ToolCall, author: str) -> Message:
+        return Message.tool(call, self.note + as_text(self.value), is_error=self.is_error, author=author)
+
+
+INPUT, ENTRY, AGENT_OUTCOME = StructCodec(Input), StructCodec(Entry), StructCodec(AgentOutcome)
+REPLY, CALL, CALL_OUTCOME = StructCodec(Message), StructCodec(ToolCall), StructCodec(CallOutcome)

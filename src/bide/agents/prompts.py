@@ -1,0 +1,82 @@
+"""Everything that bide itself says to a model."""
+
+from typing import Literal, NamedTuple
+
+Language = Literal["en", "zh"]
+
+
+class Prompts(NamedTuple):
+    said: str
+    called: str
+    returned: str
+    go_on: str
+    last_answer: str
+    unknown_tool: str
+    malformed_arguments: str
+    invalid_arguments: str
+    reply_cut_off: str
+    tool_failed: str
+    timed_out: str
+    rejected: str
+    outcome_rejected: str
+    reason: str
+    edited: str
+    not_run: str
+    interrupted: str
+    result_cut: str
+    transfer_tool: str
+    transfer_targets: str
+    transferred: str
+    second_transfer: str
+
+
+PROMPTS: dict[str, Prompts] = {
+    "en": Prompts(
+        said="For context: [{author}] said: {text}",
+        called="For context: [{author}] called the tool `{tool}` with {arguments}",
+        returned="For context: [{author}]'s tool `{tool}` returned: {text}",
+        go_on="Continue.",
+        last_answer="You can't call any more tools. Give your best final answer now.",
+        unknown_tool="Error: there is no tool named {tool!r}. The available tools are: {tools}.",
+        malformed_arguments="Error: the arguments are not a valid JSON object, so the tool did not run: {text}",
+        invalid_arguments="Error: invalid arguments, so the tool did not run: {problem}",
+        reply_cut_off="Error: your reply was cut off, so this call did not run. Try again, more briefly.",
+        tool_failed="Error: the tool failed with {error}.",
+        timed_out="Error: the tool timed out after {seconds:g} s.",
+        rejected="The user rejected this call, so it did not run.",
+        outcome_rejected="This call was interrupted, and the user rejected running it again.",
+        reason=" Reason: {reason}",
+        edited="The user edited the arguments, and the call ran with {arguments}. Its result:\n",
+        not_run="The conversation was interrupted, so this call was cancelled and not run.",
+        interrupted="This call was interrupted before it finished. It may or may not have taken effect.",
+        result_cut="\n[This result was cut: these are the first {kept} of its {size} characters.]",
+        transfer_tool="Hand the conversation to another agent.",
+        transfer_targets="If one of these agents suits the request better, call `transfer_to_agent` with its name:",
+        transferred="Transferred to {agent}.",
+        second_transfer="Error: the conversation has already been transferred to {agent}.",
+    ),
+    "zh": Prompts(
+        said="供参考：[{author}] 说：{text}",
+        called="供参考：[{author}] 调用了工具 `{tool}`，参数为 {arguments}",
+        returned="供参考：[{author}] 的工具 `{tool}` 返回：{text}",
+        go_on="请继续。",
+        last_answer="你不能再调用工具了。请现在给出最终回答。",
+        unknown_tool="错误：没有名为 {tool!r} 的工具。可用的工具有：{tools}。",
+        malformed_arguments="错误：参数不是有效的 JSON 对象，工具未执行：{text}",
+        invalid_arguments="错误：参数无效，工具未执行：{problem}",
+        reply_cut_off="错误：你的回复被截断，此调用未执行。请缩短后重试。",
+        tool_failed="错误：工具执行失败（{error}）。",
+        timed_out="错误：工具在 {seconds:g} 秒后超时。",
+        rejected="用户拒绝了此调用，工具未执行。",
+        outcome_rejected="此调用曾被中断，用户拒绝再次执行。",
+        reason="原因：{reason}",
+        edited="用户修改了参数，实际执行的参数为 {arguments}。结果：\n",
+        not_run="对话被中断，此调用已取消，未执行。",
+        interrupted="此调用在完成前被中断，可能已生效，也可能未生效。",
+        result_cut="\n[结果已截断：共 {size} 个字符，以上为前 {kept} 个。]",
+        transfer_tool="把对话转交给另一个智能体。",
+        transfer_targets="如果以下某个智能体更适合处理该请求，请用它的名称调用 `transfer_to_agent`：",
+        transferred="已转交给 {agent}。",
+        second_transfer="错误：对话已经转交给 {agent}。",
+    ),
+}

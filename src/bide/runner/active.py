@@ -1,0 +1,79 @@
+"""The runs that one runner is executing now, and the requests from elsewhere to stop them."""
+
+import asyncio
+import contextlib
+import threading
+from typing import TYPE_CHECKING
+
+from bide.engine.scope import wait_out
+from bide.errors import StoreError
+from bide.functions import in_thread
+from bide.stores import Store
+
+if TYPE_CHECKING:
+    from bide.runner.run import Run
+
+POLL_SECONDS = 0.25
+
+
+class _OnLoop:
+    """One query asks for all the runs on an event loop, so idle runs cost nothing."""
+
+    def __init__(self, store: Store) -> None:
+        self.runs: set[Run] = set()
+        self.poll: asyncio.Task[None] | None = None
+        self._store = store
+        self._schedule()
+
+    def _schedule(self) -> None:
+        self.timer = asyncio.get_running_loop().call_later(POLL_SECONDS, self._start_poll)
+
+    def _start_poll(self) -> None:
+        if self.poll is None or self.poll.done():
+            self.poll = asyncio.create_task(self._pass_on_requests())
+        self._schedule()
+
+    async def _pass_on_requests(self) -> None:
+        # A run that isn't open yet may be the successor of the owner that was asked.
+        runs = [run for run in self.runs if run._execution]
+        with contextlib.suppress(StoreError):  # The runs meet that error at their next commit.
+            if requests := await self._store.stop_requests():
+                for run in runs:
+                    if when := requests.get(run.run_id):
+                        run._stop(when)
+
+
+class ActiveRuns:
+    def __init__(self, store: Store) -> None:
+        self.threads: list[threading.Thread] = []  # Of sync tools that timed out.
+        self._store = store
+        self._loops: dict[asyncio.AbstractEventLoop, _OnLoop] = {}
+
+    def add(self, run: "Run") -> None:
+        loop = asyncio.get_running_loop()
+        if loop not in self._loops:
+            self._loops[loop] = _OnLoop(self._store)
+        self._loops[loop].runs.add(run)
+
+    async def remove(self, run: "Run") -> None:
+        loop = asyncio.get_running_loop()
+        self.threads = [thread for thread in self.threads if thread.is_alive()]
+        (here := self._loops[loop]).runs.remove(run)
+        if not here.runs:
+            del self._loops[loop]
+            here.timer.cancel()
+            if here.poll:
+                await wait_out([here.poll], cancel=True)
+
+    def here(self) -> "list[Run]":
+        """The runs on the running event loop."""
+        on_loop = self._loops.get(asyncio.get_running_loop())
+        return list(on_loop.runs) if on_loop else []
+
+    async def stop_all(self) -> None:
+        while runs := self.here():
+            for run in runs:
+                run._stop("now")
+            await wait_out([run._launch() for run in runs], forward=False)
+        while self.threads:
+            await in_thread(self.threads.pop().join, abandon=lambda thread: True)

@@ -1,0 +1,228 @@
+"""Reading and managing stored runs and sessions. None of it needs the agents' code."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import AsyncIterator, Mapping
+from datetime import UTC, datetime, timedelta
+from typing import Any, Self
+
+from msgspec import Raw, Struct
+
+from bide.agents.base import BaseAgent
+from bide.agents.prompts import PROMPTS, Language
+from bide.engine.execution import Execution
+from bide.engine.journal import Journal
+from bide.engine.records import Kept, Stopped, now
+from bide.engine.state import initial_writes
+from bide.engine.versions import is_shared
+from bide.errors import RunBusy, RunFinished, RunNotFound, SessionBusy, SessionExists, SessionNotFound, UsageError
+from bide.events import Status, StoredEvent
+from bide.messages import Message
+from bide.runner.projection import Projection
+from bide.runner.run import Cancelled, check_when
+from bide.runner.stored import FINISHED, LoadedRun, Past, Result, journal_of, remains_of, result_of
+from bide.stores import RunInfo, Store, StoredRun, When, open_store
+from bide.values import check_name, decode
+
+_EVERYTHING = 2**62
+
+
+class SessionInfo(Struct, frozen=True):
+    session_id: str
+    user_id: str | None
+    created: datetime
+
+
+class Session(SessionInfo, frozen=True):
+    """A conversation. A pruned run leaves its messages and state here, but not its events."""
+
+    state: dict[str, Any]
+    messages: list[Message]
+    runs: list[RunInfo]
+    events: list[StoredEvent]
+
+
+class Archive:
+    """The runs and sessions in a store. A `Runner` is one too, which can also execute them."""
+
+    root: BaseAgent | None = None
+
+    def __init__(self, store: Store | str | None = None, *, language: Language = "en") -> None:
+        if language not in PROMPTS:
+            raise UsageError(f"language is 'en' or 'zh', not {language!r}.")
+        self._prompts = PROMPTS[language]
+        self._owns_store = not isinstance(store, Store)
+        self.store = store if isinstance(store, Store) else open_store(store)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        """Close the store, unless it was passed in as an object."""
+        if self._owns_store:
+            await self.store.close()
+
+    async def get(self, run_id: str) -> Result:
+        run = await self._load(run_id)
+        known = {key: None for key in run.journal.state.writes if is_shared(key)}
+        shared = known | await self.store.shared_state(run.info.user_id)
+        return result_of(run.info, run.info.status, run.journal, shared, self.root)
+
+    async def list_runs(
+        self,
+        *,
+        status: Status | None = None,
+        session_id: str | None = None,
+        user_id: str | None = None,
+        limit: int = 100,
+    ) -> list[RunInfo]:
+        """Newest first."""
+        return await self.store.list_runs(status=status, session_id=session_id, user_id=user_id, limit=max(limit, 0))
+
+    async def events(self, run_id: str, after: int = 0) -> AsyncIterator[StoredEvent]:
+        """The run's stored events whose `seq` is above `after`."""
+        check_name(run_id, "run_id")
+        run = await self.store.load(run_id)
+        for event in _events_of(run.info, journal_of(run)):
+            if event.seq > after:
+                yield event
+
+    async def cancel(self, run_id: str, when: When = "safe_point", timeout: float | None = 30) -> Cancelled:
+        """As `Run.cancel`, from any process. A paused or crashed run is marked cancelled. It can still be resumed."""
+        check_when(when)
+        check_name(run_id, "run_id")
+        deadline, timed_out, was_running = time.monotonic() + (timeout or 0), False, False
+        while True:
+            timed_out = timeout is not None and when != "now" and time.monotonic() >= deadline and was_running
+            if await self.store.request_stop(run_id, "now" if timed_out else when):
+                was_running = True
+                await asyncio.sleep(0.05)
+                continue
+            run = await self.store.load(run_id)
+            if run.info.status in ("paused", "crashed"):
+                try:
+                    await self._mark(run, "cancelled")
+                except RunBusy:
+                    continue
+                return "cancelled"
+            if run.info.status == "cancelled" and was_running:
+                return "timed_out" if timed_out else "cancelled"
+            if run.info.status != "running":
+                return "finished"
+
+    async def abandon(self, run_id: str) -> None:
+        """Close an unfinished run for good and free its session. If it is running, it stops at a safe point first."""
+        check_name(run_id, "run_id")
+        run = await self.store.load(run_id)
+        if run.info.status == "running":
+            await self.cancel(run_id)
+            run = await self.store.load(run_id)
+        if run.info.status == "completed":
+            raise RunFinished(f"Run {run_id!r} is completed, so there is nothing to abandon.")
+        if run.info.status != "abandoned":
+            await self._mark(run, "abandoned")
+
+    async def prune(self, older_than: timedelta = timedelta(0)) -> int:
+        """Delete the runs that were completed or abandoned at least that long ago, and return how many.
+
+        Their sessions keep their messages and state, except a session that nobody named or continued.
+        """
+        cutoff, pruned = datetime.now(UTC) - older_than, 0
+        runs = [
+            run
+            for status in FINISHED
+            for run in await self.store.list_runs(status=status, limit=_EVERYTHING)
+            if run.created <= cutoff
+        ]
+        for start in range(0, len(runs), 64):  # Together, so that they share a commit.
+            pruned += sum(await asyncio.gather(*(self._prune(run, cutoff) for run in runs[start : start + 64])))
+        return pruned
+
+    async def create_session(
+        self, session_id: str | None = None, *, user_id: str | None = None, state: Mapping[str, Any] | None = None
+    ) -> Session:
+        """Only needed to set state before the first run, which otherwise creates its session."""
+        session_id = secrets.token_hex(12) if session_id is None else session_id
+        check_name(session_id, "session_id")
+        if user_id is not None:
+            check_name(user_id, "user_id")
+        info = RunInfo(run_id="", session_id=session_id, user_id=user_id, root="", created=datetime.now(UTC))
+        execution = Execution(self.store, info, Journal(), 0)
+        writes = initial_writes(state or {}, user_id)
+        execution.journal.extend([Kept(Raw(b"[]")), *writes, Stopped(now(), "completed")])
+        try:
+            await execution.acquire(self.store.create)
+        except SessionBusy:
+            raise SessionExists(session_id) from None
+        return await self.get_session(session_id)
+
+    async def get_session(
+        self, session_id: str, *, user_id: str | None = None, last: int | None = None, since: datetime | None = None
+    ) -> Session:
+        """With `user_id`, it must be that user's. `last` and `since` narrow its events."""
+        runs = await self._session_of(session_id, user_id)
+        first, journals = runs[0].info, [journal_of(run) for run in runs]
+        past = Past.of(journals, self._prompts)
+        state = past.state | await self.store.shared_state(first.user_id)
+        events = [
+            event
+            for run, journal in zip(runs, journals, strict=True)
+            if run.info.run_id and last != 0
+            for event in _events_of(run.info, journal)
+            if since is None or event.time.timestamp() >= since.timestamp()
+        ]
+        return Session(
+            session_id,
+            first.user_id,
+            first.created,
+            state={key: decode(value) for key, value in state.items()},
+            messages=past.messages,
+            runs=[run.info for run in runs if run.info.run_id],
+            events=events[-last:] if last else events,
+        )
+
+    async def list_sessions(self, *, user_id: str | None = None, limit: int = 100) -> list[SessionInfo]:
+        """Newest first."""
+        first_turns = await self.store.list_sessions(user_id=user_id, limit=max(limit, 0))
+        return [SessionInfo(turn.session_id, turn.user_id, turn.created) for turn in first_turns]
+
+    async def delete_session(self, session_id: str, *, user_id: str | None = None) -> None:
+        """Delete it with all its runs. With `user_id`, it must be that user's."""
+        await self._session_of(session_id, user_id, turns=1)
+        await self.store.delete_session(session_id)
+
+    async def _session_of(self, session_id: str, user_id: str | None, turns: int | None = None) -> list[StoredRun]:
+        check_name(session_id, "session_id")
+        runs = await self.store.load_session(session_id, turns)
+        if not runs or user_id not in (None, runs[0].info.user_id):
+            raise SessionNotFound(session_id)
+        return runs
+
+    async def _load(self, run_id: str) -> LoadedRun:
+        check_name(run_id, "run_id")
+        return await LoadedRun.load(self.store, run_id, self._prompts)
+
+    async def _mark(self, run: StoredRun, status: Status) -> None:
+        """Give a run that nobody owns a new status, unless it has changed since it was read."""
+        execution = Execution(self.store, run.info, Journal(), len(run.batches))
+        execution.journal.add(Stopped(now(), status))
+        await execution.acquire(self.store.claim)
+
+    async def _prune(self, info: RunInfo, cutoff: datetime) -> bool:
+        try:
+            journal = journal_of(await self.store.load(info.run_id))
+        except RunNotFound:  # Another caller was faster.
+            return False
+        if journal.stopped is None or journal.stopped.time > cutoff.timestamp() * 1000:
+            return False
+        unnamed = not journal.opened.named_session
+        await self.store.prune(info, remains_of(journal, self._prompts), delete_if_alone=unnamed)
+        return True
+
+
+def _events_of(info: RunInfo, journal: Journal) -> list[StoredEvent]:
+    return list(Projection(info, journal).until(len(journal.records)))

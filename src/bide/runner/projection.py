@@ -1,0 +1,105 @@
+"""Stored events, as a view of a journal's records. They are made only when somebody reads them."""
+
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from typing import Any
+
+from msgspec import Raw
+
+from bide import events as e
+from bide.agents.live import origin
+from bide.agents.payloads import AGENT_OUTCOME, CALL, CALL_OUTCOME, ENTRY, INPUT, REPLY
+from bide.engine import records as r
+from bide.engine.journal import Journal, Question, Step
+from bide.runner.stored import interrupt_of
+from bide.stores import RunInfo
+from bide.values import decode
+
+
+class Projection:
+    def __init__(self, info: RunInfo, journal: Journal) -> None:
+        self._info, self._journal = info, journal
+        self._read = self._seq = self._time = 0
+
+    def until(self, end: int) -> Iterator[e.StoredEvent]:
+        """The events of the records before `end` that no earlier call has given."""
+        while self._read < end:
+            record = self._journal.records[self._read]
+            self._read += 1
+            self._time = getattr(record, "time", self._time)
+            yield from self._events(record)
+
+    def _at(self, step: Step) -> dict[str, Any]:
+        """The common fields of the next event."""
+        self._seq += 1
+        fields = origin(self._info.run_id, step)
+        if step.parent is None:
+            fields |= {"agent": self._info.root, "path": (self._info.root,)}
+        return fields | {"seq": self._seq, "time": datetime.fromtimestamp(self._time / 1000, UTC)}
+
+    def _events(self, record: r.Record) -> Iterator[e.StoredEvent]:
+        journal, steps = self._journal, self._journal.steps
+        match record:
+            case r.Started():
+                yield from self._start(steps[record.step])
+            case r.Ended():
+                yield from self._end(steps[record.step], record.output)
+            case r.Failed():
+                yield from self._failure(steps[record.step], str(record.failure))
+            case r.Wrote() if record.step != r.OUTSIDE:
+                yield e.StateChanged(record.key, record.change, decode(record.value), **self._at(steps[record.step]))
+            case r.Asked():
+                step = steps[record.step]
+                yield e.Interrupted(interrupt_of(Question(step, record)), **self._at(step))
+            case r.Answered():
+                step = journal.questions[record.id].step
+                yield e.Answered(record.id, decode(record.answer), record.by, **self._at(step))
+            case r.Emitted():
+                yield e.Custom(decode(record.data), **self._at(steps[record.step]))
+            case r.Opened() | r.Resumed():
+                yield e.RunStart(isinstance(record, r.Resumed), **self._at(journal.root))
+            case r.Stopped():
+                yield e.RunEnd(record.status, record.error, **self._at(journal.root))
+
+    def _start(self, step: Step) -> Iterator[e.StoredEvent]:
+        assert step.parent
+        match step.kind:
+            case "agent":
+                entry = ENTRY.load(step.started.input)
+                if entry.transfer:
+                    yield e.Transfer(step.name, **self._at(step.parent))
+                input = entry.input if step.parent.parent else INPUT.load(self._journal.opened.input)
+                yield e.AgentStart(input and input.as_json(), **self._at(step))
+            case "model":
+                yield e.ModelStart(**self._at(step))
+            case "tool":
+                yield e.ToolStart(CALL.load(step.started.input), **self._at(step))
+            case "step":
+                yield e.StepStart(step.name, **self._at(step))
+
+    def _end(self, step: Step, output: Raw) -> Iterator[e.StoredEvent]:
+        match step.kind:
+            case "agent":
+                yield e.AgentEnd(decode(AGENT_OUTCOME.load(output).output), **self._at(step))
+            case "model":
+                reply = REPLY.load(output)
+                yield e.MessageEvent(reply, reply.is_answer, **self._at(step))
+                yield e.ModelEnd(reply.usage, reply.finish_reason, **self._at(step))
+            case "tool":
+                call, outcome = CALL.load(step.started.input), CALL_OUTCOME.load(output)
+                yield e.ToolEnd(call, outcome.as_message(call, "").tool_results[0], outcome.error, **self._at(step))
+            case "step":
+                yield e.StepEnd(step.name, decode(output), **self._at(step))
+            case "swap":
+                yield e.StateChanged(step.name, "set", decode(output), **self._at(step))
+
+    def _failure(self, step: Step, error: str) -> Iterator[e.StoredEvent]:
+        match step.kind:
+            case "agent":
+                yield e.AgentEnd(error=error, **self._at(step))
+            case "model":
+                yield e.ModelEnd(error=error, **self._at(step))
+            case "tool":
+                yield e.ToolEnd(CALL.load(step.started.input), None, error, **self._at(step))
+            case "step":
+                yield e.StepEnd(step.name, error=error, **self._at(step))

@@ -1,0 +1,158 @@
+"""Starting and resuming runs."""
+
+import asyncio
+import contextlib
+import contextvars
+import secrets
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypedDict, Unpack
+
+from bide.agents.base import BaseAgent
+from bide.agents.prompts import Language
+from bide.errors import UsageError
+from bide.models import close_connections
+from bide.runner.active import ActiveRuns
+from bide.runner.archive import Archive
+from bide.runner.feed import Listener
+from bide.runner.opening import IfBusy, Resume, Start
+from bide.runner.run import Cancelled, Run
+from bide.runner.stored import Result
+from bide.stores import Store, When
+
+
+class _Options(TypedDict, total=False):
+    deps: Any
+    listeners: Sequence[Listener]
+
+
+class _RunOptions(_Options, total=False):
+    run_id: str | None
+    session_id: str | None
+    user_id: str | None
+    state: Mapping[str, Any] | None
+    if_busy: IfBusy
+
+
+class _ResumeOptions(_Options, total=False):
+    by: str | None
+
+
+class Runner(Archive):
+    """Runs one root agent on one store. `async with` closes it, and is optional in a script.
+
+    Args:
+        root: The agent.
+        store: A `Store`, `"memory"` or `"sqlite:///path"`. The default is `BIDE_STORE`, else `.bide/bide.db`.
+        listeners: Sync or async functions that get every event of every run.
+        deps: What tools get as `ctx.deps`, unless a run brings its own.
+        stream: Whether models are asked to stream.
+        language: That of bide's own prompts.
+        hide_transfers: Leave transfer calls and their results out of what models see.
+        target: Where the command line finds the root, such as `"/app/agent.py:agent"`. It is stored with each run.
+    """
+
+    root: BaseAgent
+
+    def __init__(
+        self,
+        root: BaseAgent,
+        *,
+        store: Store | str | None = None,
+        listeners: Sequence[Listener] = (),
+        deps: Any = None,
+        stream: bool = True,
+        language: Language = "en",
+        hide_transfers: bool = False,
+        target: str | None = None,
+    ) -> None:
+        if not isinstance(root, BaseAgent):
+            raise UsageError(f"A runner needs an agent, not {root!r:.100}.")
+        super().__init__(store, language=language)
+        self.root, self.listeners, self.deps, self.stream = root, tuple(listeners), deps, stream
+        self.hide_transfers, self.target = hide_transfers, target
+        self._active = ActiveRuns(self.store)
+
+    def run(
+        self,
+        input: Any,
+        *,
+        run_id: str | None = None,
+        session_id: str | None = None,
+        user_id: str | None = None,
+        state: Mapping[str, Any] | None = None,
+        deps: Any = None,
+        listeners: Sequence[Listener] = (),
+        if_busy: IfBusy = "error",
+    ) -> Run:
+        """A new run on text, content blocks, messages or the root's input type.
+
+        Runs with one `session_id` are one conversation with one state. If that session's last run is running, paused
+        or crashed, `if_busy` raises `SessionBusy` or, with `"replace"`, stops and abandons it.
+        """
+        run_id = secrets.token_hex(8) if run_id is None else run_id
+        start = Start(self, input, run_id, session_id, user_id, {} if state is None else state, deps, if_busy)
+        return Run(self, run_id, start, (*self.listeners, *listeners))
+
+    def resume(
+        self,
+        run_id: str,
+        answers: Mapping[str, Any] | None = None,
+        *,
+        by: str | None = None,
+        deps: Any = None,
+        listeners: Sequence[Listener] = (),
+    ) -> Run:
+        """Continue a paused, cancelled, failed or crashed run. `answers` are by interrupt id, and stored with `by`."""
+        resume = Resume(self, run_id, {} if answers is None else answers, by, deps)
+        return Run(self, run_id, resume, (*self.listeners, *listeners))
+
+    def run_sync(self, input: Any, **options: Unpack[_RunOptions]) -> Result:
+        """`run`, for code that isn't async. It works in a notebook too."""
+        return self._block_on(self.run(input, **options))
+
+    def resume_sync(
+        self, run_id: str, answers: Mapping[str, Any] | None = None, **options: Unpack[_ResumeOptions]
+    ) -> Result:
+        """`resume`, for code that isn't async."""
+        return self._block_on(self.resume(run_id, answers, **options))
+
+    async def cancel(self, run_id: str, when: When = "safe_point", timeout: float | None = 30) -> Cancelled:
+        for run in self._active.here():
+            if run.run_id == run_id and run._execution and (outcome := await run.cancel(when, timeout)) != "finished":
+                return outcome
+        return await super().cancel(run_id, when, timeout)
+
+    async def close(self) -> None:
+        """Cancel the runs on this event loop now, wait until that is saved, and free threads and connections."""
+        await self._active.stop_all()
+        await close_connections()
+        await super().close()
+
+    def _block_on(self, run: Run) -> Result:
+        async def main() -> Result:
+            try:
+                return await run
+            finally:
+                await close_connections()
+                await Archive.close(self)
+
+        if not _in_event_loop():
+            return asyncio.run(main())
+        with ThreadPoolExecutor(1) as thread:
+            result = thread.submit(contextvars.copy_context().run, asyncio.run, main())
+            try:
+                return result.result()
+            except KeyboardInterrupt:
+                with contextlib.suppress(RuntimeError):  # It has just ended.
+                    if run._driver:
+                        run._driver.get_loop().call_soon_threadsafe(run._stop, "now")
+                raise
+
+
+def _in_event_loop() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True
