@@ -1,9 +1,9 @@
 """What many tests share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from bide import Agent, Event, Message, Result, Run, Runner
+from bide import Agent, BaseAgent, Event, Message, Result, Run, Runner
 from bide.testing import Request, ScriptedModel
 
 
@@ -52,3 +52,9 @@ async def answer(runner: Runner, paused: Result, value: Any) -> Result:
     [interrupt] = paused.interrupts
     async with Runner(runner.root, store=runner.store) as other:
         return await other.resume(paused.run_id, {interrupt.id: value})
+
+
+def custom(run: Callable[..., Any], name: str = "custom", sub_agents: Sequence[BaseAgent] = ()) -> BaseAgent:
+    """A custom agent whose `run` is this `async def (ctx, input)`."""
+    kind = type("Custom", (BaseAgent,), {"run": staticmethod(run)})
+    return kind(name, sub_agents=sub_agents)

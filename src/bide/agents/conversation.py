@@ -15,17 +15,17 @@ AsContext = Callable[[Message], Message | None]
 def paired(messages: Iterable[Message], prompts: Prompts) -> list[Message]:
     """Give each call exactly one result, right after it: the latest that came, or else a stand-in."""
     ordered: list[Message] = []
-    places: dict[tuple[str | None, str], int] = {}
+    places: dict[str, int] = {}
     for message in messages:
         if message.role != "tool":
             ordered.append(message)
             for call in message.tool_calls:
-                places[message.author, call.id] = len(ordered)
+                places[call.id] = len(ordered)
                 ordered.append(Message.tool(call, prompts.not_run, is_error=True, author=message.author))
             continue
         for result in message.tool_results:
-            if (place := places.get((message.author, result.call_id))) is not None:
-                ordered[place] = message if len(message.content) == 1 else replace(message, content=(result,))
+            if (place := places.get(result.call_id)) is not None:
+                ordered[place] = replace(ordered[place], content=(result,))
     return ordered
 
 

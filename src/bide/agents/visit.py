@@ -98,6 +98,8 @@ class Visit:
         try:
             if route:
                 return await self._transfer(route[0], route[1:])
+            if agent._speaks:
+                await scope.execution.commit()  # Users' code may take long, and what came before is not stored yet.
             ctx: Context[Any] = Context(scope, self)
             try:
                 output = await scope.settle(agent.run(ctx, agent._load_input(self.input)))

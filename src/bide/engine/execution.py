@@ -69,8 +69,11 @@ class Execution:
     async def commit(self) -> None:
         """Return once every record added so far is in the store."""
         target = len(self.journal.records)
-        if self.branches and self.committed < target:
-            await asyncio.sleep(0)  # Branches that are ready too get to share the batch.
+        if self.committed == target:
+            return
+        # Other branches get to share the batch, and a run that never has to wait doesn't starve its event loop.
+        if self.branches or self._position % 64 == 0:
+            await asyncio.sleep(0)
         async with self._lock:
             await self._commit_until(target)
 

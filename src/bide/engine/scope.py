@@ -255,7 +255,7 @@ class Scope:
                 if left:
                     await execution.commit()
             except BaseException as error:
-                errors[-1] = error
+                errors[-1], self.halting = error, True
 
         execution.branches += 1
         try:
