@@ -2,7 +2,7 @@
 
 import asyncio
 import weakref
-from collections.abc import Awaitable, Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextvars import ContextVar
 from enum import IntEnum
 from typing import Any, TypeVar
@@ -14,10 +14,12 @@ from bide.engine.execution import Execution, Pause, SafePoint
 from bide.engine.journal import Step
 from bide.engine.records import NULL, Ended, Failed, Started, Suspended, now
 from bide.engine.state import State
+from bide.engine.tasks import in_task, wait_out
 from bide.errors import ReplayMismatch, UsageError
 from bide.values import Codec
 
 T = TypeVar("T")
+MAX_DEPTH = 400
 
 # Weak, because pooled connections keep a copy of the context in which they were opened.
 current: "ContextVar[weakref.ref[Scope]]" = ContextVar("bide_scope")
@@ -43,6 +45,7 @@ class Scope:
 
     def __init__(self, execution: Execution, step: Step, parent: "Scope | None" = None) -> None:
         self.execution, self.step, self.parent = execution, step, parent
+        self.depth: int = parent.depth + 1 if parent else 0
         self._counts: dict[str, int] = {}
         self._unfinished: set[Scope] = set()
         self._raised: list[tuple[BaseException, Step]] = []
@@ -62,6 +65,8 @@ class Scope:
         """Take the next address under this name. Users' code is `ordered`: it must ask for what it asked before."""
         if self.execution.cancelled:
             raise asyncio.CancelledError
+        if self.depth == MAX_DEPTH:
+            raise UsageError(f"Agents and steps are nested over {MAX_DEPTH} deep at {name!r}. End the recursion.")
         self.before_mark()
         key = self.next_key(name)
         step = self.step.children.get(key)
@@ -132,8 +137,12 @@ class Scope:
                 raise self.pause(Paused.FOR_STOP)
             scope = scope.parent
 
-    async def run(self, body: "Callable[[Scope], Awaitable[T]]", codec: Codec) -> T:
+    def run(self, body: "Callable[[Scope], Awaitable[T]]", codec: Codec) -> Awaitable[T]:
         """Execute the step, or replay its end. The record is committed with whatever is committed next."""
+        # Now and then a new task gives a new stack, which keeps deep trees within Python's recursion limit.
+        return in_task(self._run(body, codec)) if self.depth % 32 == 0 else self._run(body, codec)
+
+    async def _run(self, body: "Callable[[Scope], Awaitable[T]]", codec: Codec) -> T:
         step, parent = self.step, self.parent
         assert parent
         if parent.closed:
@@ -232,7 +241,8 @@ class Scope:
         return []
 
     async def _await_children(self, cancel: bool) -> None:
-        await asyncio.sleep(0)  # A child that was just handed to a task gets to begin.
+        for _ in range(2):  # A child that was just handed to a task gets to begin, also on a new stack.
+            await asyncio.sleep(0)
         await wait_out({child.task for child in self._unfinished if child.task}, cancel)
 
     async def join(self, branches: Sequence[Callable[[], Awaitable[T]]]) -> list[T]:
@@ -266,18 +276,3 @@ class Scope:
         if errors:
             raise errors[min(errors, key=lambda index: (isinstance(errors[index], Pause), index))]
         return results
-
-
-async def wait_out(tasks: "Collection[asyncio.Task[Any]]", cancel: bool = False, *, forward: bool = True) -> None:
-    """Wait until all tasks are done, come what may. A cancellation is forwarded to them, and raised afterwards."""
-    cancellation = None
-    while pending := [task for task in tasks if not task.done()]:
-        for task in pending if cancel else ():
-            if not task.cancelling():
-                task.cancel()
-        try:
-            await asyncio.wait(pending)
-        except asyncio.CancelledError as error:
-            cancel, cancellation = forward, error
-    if cancellation:
-        raise cancellation

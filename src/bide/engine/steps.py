@@ -13,8 +13,9 @@ from bide.engine import failures, questions
 from bide.engine.execution import Pause
 from bide.engine.journal import Step
 from bide.engine.records import Ended, now
-from bide.engine.scope import Scope, wait_out
+from bide.engine.scope import Scope
 from bide.engine.state import check_key
+from bide.engine.tasks import in_task
 from bide.engine.versions import is_shared
 from bide.errors import OutcomeUnknown, UnstorableValue, UsageError
 from bide.functions import annotation_of, in_thread, is_async, resolved
@@ -146,12 +147,8 @@ def update(parent: Scope, key: str, fn: Callable[[Any], Any], default: Any) -> A
         while True:
             old = (await execution.store.shared_state(execution.info.user_id)).get(key)
             new = PLAIN.dump(fn(decode(old or initial)), f"state[{key!r}]")
-            swap = asyncio.create_task(execution.commit_swap(key, old, Ended(scope.step.id, now(), Raw(new))))
-            try:
-                if await asyncio.shield(swap):
-                    return decode(new)
-            finally:
-                await wait_out([swap], forward=False)
+            if await in_task(execution.commit_swap(key, old, Ended(scope.step.id, now(), Raw(new))), forward=False):
+                return decode(new)
             await asyncio.sleep(random.uniform(0, backoff := min(backoff * 2, 0.5)))
 
     shared = is_shared(key)

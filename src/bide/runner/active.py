@@ -5,7 +5,7 @@ import contextlib
 import threading
 from typing import TYPE_CHECKING
 
-from bide.engine.scope import wait_out
+from bide.engine.tasks import wait_out
 from bide.errors import StoreError
 from bide.functions import in_thread
 from bide.stores import Store

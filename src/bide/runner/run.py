@@ -11,7 +11,8 @@ from bide.agents.visit import Visit
 from bide.engine import failures
 from bide.engine.execution import Execution, Pause
 from bide.engine.records import Stopped, now
-from bide.engine.scope import Scope, wait_out
+from bide.engine.scope import Scope
+from bide.engine.tasks import wait_out
 from bide.errors import UsageError
 from bide.events import Event, Status
 from bide.runner.feed import Broadcast, Listener, call_listener
