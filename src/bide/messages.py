@@ -5,6 +5,9 @@ from typing import Any, Literal, Self
 import msgspec
 from msgspec import Struct
 
+from bide.errors import UnstorableValue
+from bide.values import MAX_DEPTH, check_plain
+
 _decode_arguments = msgspec.json.Decoder(dict[str, Any]).decode
 
 
@@ -36,8 +39,11 @@ class ToolCall(_Block, frozen=True, tag="tool_call"):
     def parse(cls, name: str, arguments: str, id: str = "") -> Self:
         """Make a call from arguments that are still JSON text. No text means no arguments."""
         try:
-            return cls(name, _decode_arguments(arguments.strip() or "{}"), id)
-        except (msgspec.DecodeError, RecursionError):
+            parsed = _decode_arguments(arguments.strip() or "{}")
+            if len(arguments) > 2 * MAX_DEPTH:
+                check_plain(parsed, name)  # What is nested too deeply might be stored, but not read back.
+            return cls(name, parsed, id)
+        except (msgspec.DecodeError, RecursionError, UnstorableValue):
             return cls(name, {}, id, malformed=arguments)
 
 

@@ -2,6 +2,7 @@ import asyncio
 from collections import Counter
 
 import pytest
+from pydantic import BaseModel
 
 from bide import Context, Runner, UsageError
 from bide.stores import Store
@@ -100,3 +101,19 @@ async def test_bad_options_are_refused(options: dict) -> None:
     async with Runner(custom(run), store="memory") as runner:
         with pytest.raises(UsageError, match=r"ctx\.map needs"):
             await runner.run("go")
+
+
+async def test_a_result_passed_on_to_a_step_is_the_same_argument_on_replay() -> None:
+    class Order(BaseModel):
+        number: int
+        note: str = ""
+
+    async def item(ctx: Context, number: int) -> Order:
+        return Order(number=number)
+
+    async def run(ctx: Context, input: str) -> None:
+        await ctx.step("ship", lambda orders: None, await ctx.map(item, [1]))
+        ctx.interrupt("?")
+
+    async with Runner(custom(run), store="memory") as runner:
+        assert (await answer(runner, await runner.run("go"), None)).status == "completed"

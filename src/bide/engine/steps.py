@@ -61,16 +61,22 @@ def call(parent: Scope, name: str, fn: Callable[..., Any], args: Sequence[Any], 
         value = await resolved(bound() if is_async(fn) else await in_thread(bound))
         parent.save_state()  # The function may have changed a value that its caller had read.
         try:
-            return codec.load(codec.dump(value, f"The result of step {name!r}"))
+            return _as_replayed(value, codec, f"step {name!r}")
         except UnstorableValue as error:
             raise OutcomeUnknown(f"{error} The step did run: answer with its Outcome.") from error
 
     async def body(scope: Scope) -> Any:
-        outcome = questions.known_outcome(scope, codec, idempotent)
-        return outcome.value if outcome else await questions.attempt(scope, effect, codec)
+        if outcome := questions.known_outcome(scope, codec, idempotent):
+            return _as_replayed(outcome.value, codec, f"step {name!r}")
+        return await questions.attempt(scope, effect, codec)
 
     parent.safe_point()
     return committed(parent.child("step", name, digest=digest(storable), ordered=True), body, codec)
+
+
+def _as_replayed(value: Any, codec: Codec, name: str) -> Any:
+    """The first execution gets just what a replay will."""
+    return codec.load(codec.dump(value, f"The result of {name}"))
 
 
 def interrupt(scope: Scope, info: Any, answer: Any) -> Any:
@@ -105,6 +111,9 @@ def map_items(
     concurrency: int,
     collect: bool,
 ) -> Awaitable[list[Any]]:
+    async def apply(index: int, scope: Scope) -> Any:
+        return _as_replayed(await scope.settle(fn(scope, items[index])), codec, f"item {index}")
+
     async def body(scope: Scope) -> list[Any]:
         results: list[Any] = [None] * len(items)
         waiting = iter([(index, scope.child("item", "item")) for index in range(len(items))])
@@ -113,7 +122,7 @@ def map_items(
             for index, item in waiting:
                 scope.safe_point()
                 try:
-                    results[index] = await committed(item, functools.partial(_apply, fn, items[index]), codec)
+                    results[index] = await committed(item, functools.partial(apply, index), codec)
                 except Pause:
                     await scope.execution.commit()  # It has paused the map too, but the other items go on.
                 except Exception as error:
@@ -126,10 +135,6 @@ def map_items(
 
     scope = parent.child("map", "map", digest=digest(items), ordered=True)
     return committed(scope, body, _ItemResults(scope.step, codec))
-
-
-def _apply(fn: Callable[[Scope, Any], Awaitable[Any]], item: Any, scope: Scope) -> Awaitable[Any]:
-    return fn(scope, item)
 
 
 def update(parent: Scope, key: str, fn: Callable[[Any], Any], default: Any) -> Awaitable[Any]:
