@@ -10,12 +10,13 @@ from bide.values import codec_for
 
 
 class AgentTool(Tool):
+    _agent: BaseAgent
     _replayed = True
 
     def __init__(self, agent: BaseAgent, include_history: bool) -> None:
         if not agent.description:
             raise UsageError(f"{agent.name!r} needs a description to be a tool: that is how a model chooses it.")
-        self.agent, self.name, self.description = agent, agent.name, agent.description
+        self._agent, self.name, self.description = agent, agent.name, agent.description
         self._include_history = include_history
         schema = {"type": "string"} if agent._takes in (Any, str) else codec_for(agent._takes).schema()
         self._wrapped = "properties" not in schema
@@ -28,7 +29,7 @@ class AgentTool(Tool):
     async def run(self, ctx: Context[Any], **arguments: Any) -> Any:
         request = arguments["request"] if self._wrapped else arguments
         try:
-            visit = ctx._visit.child(ctx._scope, self.agent, request, with_history=self._include_history)
+            visit = ctx._visit.child(ctx._scope, self._agent, request, with_history=self._include_history)
         except UsageError as error:  # A validator of its input type has refused.
             raise ToolError(str(error)) from None
         return visit.load(await visit.run())

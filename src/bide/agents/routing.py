@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-from bide.agents.agent import Agent
-from bide.agents.agent_tool import AgentTool
 from bide.agents.base import BaseAgent, Seat
 from bide.agents.payloads import ENTRY
 from bide.engine.journal import Step
@@ -25,30 +23,37 @@ def route_of_next_turn(root: BaseAgent, history: Sequence[Message]) -> tuple[str
 
 
 def check_resumable(seat: Seat, step: Step) -> None:
-    """Raise if an unfinished agent's step refers to a declared agent or a tool that the code no longer has."""
+    """Raise if an agent's unfinished step refers to a declared agent or a tool that the code no longer has."""
     agent = seat.agent
     for child in step.children.values():
-        if child.kind == "agent" and ENTRY.load(child.started.input).declared:
-            found = seat.find(child.name)
-            moved = found and not agent._speaks and not agent._transfers and found.agent not in agent.sub_agents
-            if found is None or moved:
-                raise _missing(f"the agent {child.name!r}", agent)
-            if not child.finished:
-                check_resumable(found, child)
+        if child.kind == "agent":
+            # Any other agent is known only once the code runs it, and is checked then.
+            if ENTRY.load(child.started.input).declared:
+                _check_sub_agent(seat, child)
         elif child.finished:
             continue
-        elif child.kind == "tool" and (child.attempts or child.questions or child.children):
-            tool = agent.tools.get(child.name) if isinstance(agent, Agent) else None
+        elif child.kind != "tool":
+            check_resumable(seat, child)
+        elif child.attempts or child.questions or child.children:
+            tool = getattr(agent, "tools", {}).get(child.name)
             if tool is None:
                 raise _missing(f"the tool {child.name!r}", agent)
-            for inner in child.children.values() if isinstance(tool, AgentTool) else ():
-                check_resumable(Seat(tool.agent), inner)  # type: ignore[attr-defined]
-        else:
-            check_resumable(seat, child)
+            for inner in child.children.values():
+                if tool._agent and not inner.finished:
+                    check_resumable(Seat(tool._agent), inner)
+
+
+def _check_sub_agent(seat: Seat, step: Step) -> None:
+    agent, found = seat.agent, seat.find(step.name)
+    is_workflow = not (agent._speaks or agent._transfers)
+    if found is None or (is_workflow and found.agent not in agent.sub_agents):
+        raise _missing(f"the agent {step.name!r}", agent)
+    if not step.finished:
+        check_resumable(found, step)
 
 
 def _missing(what: str, agent: BaseAgent) -> ReplayMismatch:
     return ReplayMismatch(
-        f"The run needs {what}, which {agent.name!r} no longer has. Nothing was changed. Put it back under that "
-        "name until the run has ended, or abandon the run."
+        f"The run needs {what}, which {agent.name!r} no longer has. Put it back under that name "
+        "until the run has ended, or abandon the run."
     )

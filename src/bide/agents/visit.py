@@ -10,10 +10,11 @@ from bide.agents.base import BaseAgent, Seat
 from bide.agents.instructions import Instruction
 from bide.agents.payloads import AGENT_OUTCOME, ENTRY, AgentOutcome, Entry, Input, Source
 from bide.agents.prompts import Prompts
+from bide.agents.routing import check_resumable
 from bide.context import Actions, Context
 from bide.engine.scope import Scope
 from bide.engine.steps import committed
-from bide.errors import TooManyTransfers, UsageError
+from bide.errors import ReplayMismatch, TooManyTransfers, UsageError
 from bide.messages import Message
 from bide.values import decode, digest
 
@@ -94,10 +95,15 @@ class Visit:
         return output
 
     async def _perform(self, scope: Scope) -> AgentOutcome:
-        agent, route = self.seat.agent, ENTRY.load(scope.step.started.input).route
+        agent, entry = self.seat.agent, ENTRY.load(scope.step.started.input)
+        if self._caller and not entry.declared:
+            try:
+                check_resumable(self.seat, scope.step)
+            except ReplayMismatch as error:
+                raise scope.execution.abort(error) from None
         try:
-            if route:
-                return await self._transfer(route[0], route[1:])
+            if entry.route:
+                return await self._transfer(entry.route[0], entry.route[1:])
             if agent._speaks:
                 await scope.execution.commit()  # Users' code may take long, and what came before is not stored yet.
             ctx: Context[Any] = Context(scope, self)

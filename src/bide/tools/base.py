@@ -46,6 +46,7 @@ class Tool:
     run: Callable[..., Any]
 
     _replayed = False  # It has no effects outside steps of its own, so its outcome is never unknown.
+    _agent: Any = None  # The agent that it runs, if that is all it does.
     _invoker: "Invoker | None" = None
 
     @staticmethod
