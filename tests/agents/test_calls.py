@@ -239,8 +239,10 @@ async def test_a_rerun_that_goes_wrong_too_is_a_new_question(store):
 async def test_marking_a_tool_idempotent_later_does_not_answer_an_open_question(store):
     before, after = Bank("raised"), Bank("raised", idempotent=True)
     paused = await Runner(before.agent, store=store).run("Go", run_id="r")
-    assert (await Runner(after.agent, store=store).resume("r")).interrupts == paused.interrupts
-    assert after.payments == []
+    runner = Runner(scripted("Done.", tools=after.agent.tools.values()), store=store)
+    assert (await runner.resume("r")).interrupts == paused.interrupts
+    await answer(runner, paused, Outcome("It went through."))
+    assert (after.payments, results_seen(runner.root)) == ([], ["It went through."])
 
 
 async def test_a_plain_function_that_times_out_pauses_the_run_and_closing_the_runner_waits_for_it():

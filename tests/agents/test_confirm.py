@@ -266,7 +266,8 @@ async def test_an_open_question_stands_after_a_deploy_drops_the_confirmation(con
     _, paused = await ask(pay, ACME)
     runner = deployed(store, tool(pay, confirm=confirm))
     assert (await runner.resume(paused.run_id)).interrupts == paused.interrupts
-    assert ((await answer(runner, paused, False)).output, paid) == ("Done.", [])
+    await answer(runner, paused, Reject("Too much"))
+    assert paid == [] and "Too much" in results_seen(runner.root)[0]
 
 
 async def test_a_default_that_a_deploy_changes_runs_as_it_was_shown(store, ask, pay, paid):
