@@ -177,6 +177,7 @@ class Context(Generic[D]):
     def _line(self) -> Scope:
         if self._fixed_state is not None:
             raise UsageError("This context is read-only. Take steps and ask questions in a tool.")
+        self._visit.check_not_exiting()
         return steps.own_line(self._here())
 
     def _check_unchanged(self) -> None:

@@ -15,13 +15,18 @@ from typing import Any
 from bide.errors import UsageError
 
 
+def layers(fn: Any) -> list[Any]:
+    """`fn`, then what it wraps, through partials and decorators."""
+    inner = fn.func if isinstance(fn, functools.partial) else getattr(fn, "__wrapped__", None)
+    return [fn, *layers(inner)] if inner else [fn]
+
+
 def underlying(fn: Callable[..., Any]) -> Any:
     """The function whose name, annotations and docstring describe `fn`."""
-    while isinstance(fn, functools.partial):
-        fn = fn.func
-    if not inspect.isroutine(fn):
-        fn = getattr(fn, "__init__" if inspect.isclass(fn) else "__call__")
-    return inspect.unwrap(fn)
+    innermost = layers(fn)[-1]
+    if inspect.isroutine(innermost):
+        return innermost
+    return layers(getattr(innermost, "__init__" if inspect.isclass(innermost) else "__call__"))[-1]
 
 
 def annotation_of(fn: Callable[..., Any], name: str) -> Any:
@@ -32,7 +37,10 @@ def annotation_of(fn: Callable[..., Any], name: str) -> Any:
         return written
     holder = SimpleNamespace(__annotations__={name: written})
     try:
-        hints = typing.get_type_hints(holder, source.__globals__, _enclosing_names(source), include_extras=True)
+        names = _enclosing_names(source)
+        for owner in reversed(type(fn.__self__).__mro__) if inspect.ismethod(fn) else ():
+            names |= {key: value for key, value in vars(owner).items() if isinstance(value, type)}
+        hints = typing.get_type_hints(holder, source.__globals__, names, include_extras=True)
     except NameError as error:
         raise UsageError(
             f"The annotation of {name!r} in {source.__qualname__} can't be resolved: {error}. "

@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from bide.errors import BideError, UnstorableValue, UsageError
-from bide.values import decode, describe, encode, scrub
+from bide.values import decode, describe, encode, scrub, text_of
 
 
 def to_json(value: Any, name: str, refusal: type[BideError] = UnstorableValue) -> bytes:
@@ -30,7 +30,7 @@ def result_json(value: Any) -> bytes:
     try:
         return pydantic_core.to_json(value, by_alias=True, inf_nan_mode="strings", fallback=_unknown)
     except (ValueError, RecursionError):  # Binary data, a cycle or a lone surrogate.
-        return encode(scrub(str(value)))
+        return encode(text_of(value))
 
 
 def _unknown(value: Any) -> Any:

@@ -23,6 +23,14 @@ def scrub(text: str) -> str:
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 
 
+def text_of(value: object) -> str:
+    """`str(value)`, for a value that must be reported whatever it is."""
+    try:
+        return scrub(str(value))
+    except Exception:
+        return f"<{type(value).__name__}>"
+
+
 def as_text(raw: bytes | msgspec.Raw) -> str:
     """A stored value as a model reads it: a string as it is, anything else as JSON."""
     data = bytes(raw)

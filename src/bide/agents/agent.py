@@ -3,20 +3,19 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
-from bide.agents import conversation
 from bide.agents.base import BaseAgent
 from bide.agents.calls import Calls
-from bide.agents.conversation import AsContext
+from bide.agents.conversation import TRANSFER_TOOL, AsContext
 from bide.agents.dialogue import Dialogue
 from bide.agents.instructions import Instruction
 from bide.agents.payloads import REPLY, CallOutcome, Input
 from bide.context import Actions, Context
 from bide.engine.state import check_key
-from bide.errors import TooManyTurns, UsageError
+from bide.errors import TooManyTurns, UnstorableValue, UsageError
 from bide.messages import Message
 from bide.models import Model, Settings, resolve_model
 from bide.tools import Tool, tool
-from bide.values import PLAIN, decode
+from bide.values import PLAIN, as_text, check_plain, decode
 
 
 class Agent(BaseAgent):
@@ -95,7 +94,7 @@ class Agent(BaseAgent):
             scope.safe_point("after_tools")
             reply = await scope.child("model", "model").run(dialogue.ask, REPLY)
             dialogue.add(reply)
-            if tool_calls := reply.tool_calls:
+            if (tool_calls := reply.tool_calls) and not dialogue.last_turn:
                 scope.safe_point("after_model")
                 outcomes = await calls.run(tool_calls, cut_off=reply.finish_reason == "length")
                 if any(outcome.actions for outcome in outcomes):
@@ -120,7 +119,7 @@ def _by_name(agent: str, tools: Sequence[Tool | Callable[..., Any]]) -> dict[str
             raise UsageError(f"{given.name!r} is an agent. Pass its .as_tool() as a tool, or list it in sub_agents.")
         made = given if isinstance(given, Tool) else tool(given)
         made.prepare()
-        if made.name in named or made.name == conversation.TRANSFER_TOOL:
+        if made.name in named or made.name == TRANSFER_TOOL:
             raise UsageError(f"{agent!r} has two tools named {made.name!r}. Rename one with tool(fn, name=...).")
         named[made.name] = made
     return named
@@ -130,10 +129,21 @@ def _end_early(ctx: Context[Any], reply: Message, outcomes: list[CallOutcome]) -
     """Do what the turn's tools asked for. Of several answers the last counts, and of several transfers the first."""
     asked = [(outcome, outcome.actions) for outcome in outcomes if outcome.actions]
     answers = [o for o, actions in asked if actions.exit] or [o for o, actions in asked if actions.return_directly]
+    # The model has been told that its own transfer worked, so that one comes before those of other tools.
+    by_model_first = sorted(
+        zip(reply.tool_calls, outcomes, strict=True), key=lambda pair: pair[0].name != TRANSFER_TOOL
+    )
+    transfers = [outcome.actions.transfer for _, outcome in by_model_first if outcome.actions]
     ctx._actions = Actions(
         exit=any(actions.exit for _, actions in asked),
         break_loop=any(actions.break_loop for _, actions in asked),
-        transfer=next((actions.transfer for _, actions in asked if actions.transfer), None),
+        transfer=next(filter(None, transfers), None),
     )
     ctx._visit.answered = bool(answers)
-    return decode(answers[-1].value) if answers else reply.text
+    if not answers:
+        return reply.text
+    try:
+        check_plain(answer := decode(answers[-1].value), "")
+    except (ValueError, UnstorableValue):  # Too deep or too long a number to be read back.
+        return as_text(answers[-1].value)
+    return answer

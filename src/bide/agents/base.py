@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 from msgspec import Raw
 
+from bide.agents.conversation import with_call_ids
+from bide.agents.instructions import Instruction
 from bide.agents.payloads import Input
 from bide.context import Context
 from bide.errors import UsageError
@@ -30,6 +32,7 @@ class BaseAgent:
     input_type: Any = None
     output_key: str | None = None
     hand_over_to: str | None = None
+    global_instruction: Instruction = ""
     _speaks = True  # Its output joins the history, since no model wrote it there.
     _transfers = False  # Its sub-agents may transfer to it and to each other.
     _to_parent = _to_peers = False
@@ -62,6 +65,12 @@ class BaseAgent:
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r})"
 
+    def _check_as_root(self) -> None:
+        """Only a whole tree can show that a name in it is wrong."""
+        for agent in self._tree.values():
+            if agent.hand_over_to and agent.hand_over_to not in self._tree:
+                raise UsageError(f"{agent.name!r} hands over to {agent.hand_over_to!r}, which is not in its tree.")
+
     @cached_property
     def _output_codec(self) -> Codec:
         return codec_for(annotation_of(self.run, "return"))
@@ -78,10 +87,11 @@ class BaseAgent:
         """Check an input that is meant for this agent, before anything is stored."""
         name = f"The input of {self.name!r}"
         items = list(value) if isinstance(value, list | tuple) else [value]
-        if items and all(isinstance(item, Message) for item in items):
-            return Input(messages=tuple(items))
         if any(isinstance(item, Text) for item in items):
-            return Input(messages=(Message.user(*items),))
+            items = [Message.user(*items)]
+        if items and all(isinstance(item, Message) for item in items):
+            self._check_takes_messages()
+            return Input(messages=with_call_ids(items))
         if self._takes is Any or (self._takes is str and type(value) is str):
             return Input(Raw(PLAIN.dump(value, name) if self._speaks or type(value) is str else to_json(value, name)))
         codec = codec_for(self._takes)
@@ -92,12 +102,24 @@ class BaseAgent:
                 return Input(Raw(codec.dump(value if isinstance(value, type(loaded)) else loaded, name)))
             except ValueError as error:
                 problem = describe(error)
-        raise UsageError(f"{name} doesn't fit {getattr(self._takes, '__name__', self._takes)}: {problem}")
+        raise self._unfit(problem)
 
     def _load_input(self, input: Input) -> Any:
-        if not input.messages:
+        if input.messages:
+            self._check_takes_messages()
+            return input.as_json() if self._takes is str else list(input.messages)
+        try:
             return codec_for(self._takes).load(input.value)
-        return input.as_json() if self._takes is str else list(input.messages)
+        except ValueError as error:
+            raise self._unfit(describe(error)) from None
+
+    def _check_takes_messages(self) -> None:
+        if self._takes not in (Any, object, str, list[Message], Sequence[Message]):
+            raise self._unfit("it is messages")
+
+    def _unfit(self, problem: str) -> UsageError:
+        wanted = getattr(self._takes, "__name__", self._takes)
+        return UsageError(f"The input of {self.name!r} doesn't fit {wanted}: {problem}")
 
 
 @dataclass(frozen=True, slots=True)

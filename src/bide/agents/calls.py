@@ -123,9 +123,11 @@ class _Call:
         """What runs is what the person saw, with their edits."""
         decision = None if answer is None else questions.decode_decision(answer)
         self._shown = self._scope.args = shown
-        if isinstance(decision, Approve) and decision.args is not None and shown | decision.args != shown:
-            self._scope.args = shown | decision.args
-            self.note = self._prompts.edited.format(arguments=encode(self._scope.args).decode())
+        if isinstance(decision, Approve) and decision.args is not None:
+            still_taken = self._tool.schema.get("properties", {})
+            self._scope.args = {name: value for name, value in shown.items() if name in still_taken} | decision.args
+            if self._scope.args != shown:
+                self.note = self._prompts.edited.format(arguments=encode(self._scope.args).decode())
 
     def _accept(self, answer: Raw) -> Reject | dict[str, Any]:
         if isinstance(decision := questions.decode_decision(answer), Reject):
@@ -136,8 +138,6 @@ class _Call:
         return values
 
     async def _needs_approval(self, values: dict[str, Any]) -> bool:
-        if self._tool.confirm is True:
-            return True
         ctx: Context[Any] = Context(self._scope, self._ctx._visit, self._call.id, read_only=True)
         verdict = self._invoker.confirm(dict(values), ctx)
         if inspect.isawaitable(verdict):
@@ -167,7 +167,7 @@ class _Call:
         try:
             async with asyncio.timeout(seconds) as self._deadline:
                 return await self._invoke(values)
-        except TimeoutError:
+        except Exception:  # Whatever its clean-up raises, it has timed out.
             if not (self._deadline and self._deadline.expired()):
                 raise
         if self._tool.idempotent:

@@ -1,5 +1,7 @@
 """Turning the history into messages that are valid for one agent's model."""
 
+import secrets
+from collections import deque
 from collections.abc import Callable, Iterable
 
 from msgspec.structs import replace
@@ -10,6 +12,27 @@ from bide.values import encode
 
 TRANSFER_TOOL = "transfer_to_agent"
 AsContext = Callable[[Message], Message | None]
+
+
+def new_call_id() -> str:
+    return f"call_{secrets.token_hex(8)}"
+
+
+def with_call_ids(messages: Iterable[Message]) -> tuple[Message, ...]:
+    """In a history that was written by hand, calls and results without ids are paired in order."""
+    named, unanswered = [], deque[str]()
+    for message in messages:
+        content = list(message.content)
+        if message.role != "tool":
+            unanswered.clear()
+        for index, block in enumerate(content):
+            if isinstance(block, ToolCall) and not block.id:
+                unanswered.append(new_call_id())
+                content[index] = replace(block, id=unanswered[-1])
+            elif isinstance(block, ToolResult) and not block.call_id and unanswered:
+                content[index] = replace(block, call_id=unanswered.popleft())
+        named.append(replace(message, content=tuple(content)))
+    return tuple(named)
 
 
 def paired(messages: Iterable[Message], prompts: Prompts) -> list[Message]:

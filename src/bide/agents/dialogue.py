@@ -1,6 +1,5 @@
 """An agent's requests to its model, and the check of each reply."""
 
-import secrets
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -105,6 +104,6 @@ class Dialogue:
         for index, block in enumerate(content):
             if type(block) is ToolCall:
                 if not block.id or block.id in self._call_ids:
-                    content[index] = block = replace(block, id=f"call_{secrets.token_hex(8)}")
+                    content[index] = block = replace(block, id=conversation.new_call_id())
                 self._call_ids.add(block.id)
         return replace(reply, content=tuple(content), author=name)

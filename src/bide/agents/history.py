@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from bide.agents.payloads import AGENT_OUTCOME, CALL, CALL_OUTCOME, ENTRY, REPLY
 from bide.agents.prompts import Prompts
 from bide.engine.journal import Step
-from bide.messages import Message
+from bide.messages import Message, ToolCall
 from bide.values import as_text
 
 
@@ -45,12 +47,23 @@ def visible_to(agent: Step, before_run: Sequence[Message], prompts: Prompts) -> 
                 break
             if sibling.ended_before is not None and sibling.ended_before <= step.id:
                 collect(sibling, messages, prompts)
+        if step.kind == "tool":
+            messages = _without_open_calls(messages)
         own_input = _own_input(step)
         if in_tool and own_input and not ENTRY.load(step.started.input).with_history:
             messages = []
         messages += own_input
         in_tool = step.kind == "tool" or (in_tool and step.kind != "agent")
     return messages
+
+
+def _without_open_calls(messages: list[Message]) -> list[Message]:
+    """Seen from inside a call, that call and those beside it are under way, and were not cut off."""
+    index = max(index for index, message in enumerate(messages) if message.role == "assistant")
+    answered = {result.call_id for message in messages[index:] for result in message.tool_results}
+    reply = messages[index]
+    content = tuple(block for block in reply.content if not isinstance(block, ToolCall) or block.id in answered)
+    return [*messages[:index], replace(reply, content=content), *messages[index + 1 :]]
 
 
 def _own_input(step: Step) -> tuple[Message, ...]:

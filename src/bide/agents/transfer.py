@@ -34,7 +34,7 @@ class _Transfer(Tool):
     async def run(self, agent_name: str, ctx: Context[Any]) -> str:
         prompts, agent = ctx._execution.environment.prompts, ctx._visit.scope.step
         for step in agent.children.values():
-            actions = step.result(CALL_OUTCOME).actions if step.kind == "tool" and step.output is not None else None
+            actions = step.result(CALL_OUTCOME).actions if step.name == TRANSFER_TOOL and step.output else None
             if actions and actions.transfer:
                 raise ToolError(prompts.second_transfer.format(agent=actions.transfer))
         if agent_name not in (targets := ctx._visit.seat.targets()):

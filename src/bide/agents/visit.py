@@ -1,8 +1,9 @@
 """Running an agent as a step: its input and output, and the exit, loop exit or transfer that ends it."""
 
+import contextlib
 from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import Raw
 
@@ -16,9 +17,10 @@ from bide.engine.scope import Scope
 from bide.engine.steps import committed
 from bide.errors import ReplayMismatch, TooManyTransfers, UsageError
 from bide.messages import Message
-from bide.values import decode, digest
+from bide.values import PLAIN, decode, digest
 
 MAX_TRANSFERS = 25
+AGENT_NOTE = "In agent"
 
 
 @dataclass(slots=True)
@@ -33,6 +35,12 @@ class Environment:
     history: Sequence[Message]  # The session so far, and this run's input.
 
 
+class Output(NamedTuple):
+    value: Any
+    source: Source
+    raw: Raw | None = None
+
+
 class _Exit(BaseException):
     """A child has ended the run, so the code of the custom agent that ran it must not go on."""
 
@@ -41,14 +49,14 @@ class Visit:
     """One entry into an agent."""
 
     scope: Scope
-    output: tuple[Any, Source] | None = None  # Of the latest child. If the agent returns it, it keeps its type.
+    latest: Output | None = None  # If the agent returns its latest child's output, that keeps its type.
     exit = break_loop = is_loop = False
     answered = True  # Its output is an answer of its own, fit for `output_key`.
 
     def __init__(self, caller: "Visit | None", scope: Scope, seat: Seat, entry: Entry, input: Input) -> None:
         """Take the agent's address in `scope`. It runs once `run` is awaited."""
         self.seat, self.input, self._caller = seat, entry.input or input, caller
-        self.transfers: int = caller.transfers + 1 if caller and entry.transfer else 0
+        self.transfers: int = (caller.transfers if caller else 0) + entry.transfer
         ordered = bool(caller and (caller.seat.agent._speaks or scope is not caller.scope)) and not entry.transfer
         fingerprint = digest([entry.input]) if entry.input else ""
         stored = Raw(ENTRY.dump(entry, f"The input of {seat.agent.name!r}"))
@@ -58,7 +66,8 @@ class Visit:
         if not isinstance(agent, BaseAgent):
             raise UsageError(f"ctx.run takes an agent, not {agent!r:.100}. For a function, use ctx.step.")
         scope.safe_point()
-        declared = self.seat.agent._tree.get(agent.name) is agent
+        # A model agent runs another only in a tool, which no transfer may leave.
+        declared = self.seat.agent._tree.get(agent.name) is agent and not self.seat.agent._transfers
         seat = (self.seat.find(agent.name) if declared else None) or Seat(agent)
         own_input = None if input is None else agent._store_input(input)
         return Visit(self, scope, seat, Entry(own_input, declared, with_history=with_history), self.input)
@@ -72,11 +81,15 @@ class Visit:
             if scope is not self.scope:  # An exit goes no further than a tool, step or item.
                 return child.load(outcome)
             output = self.adopt(child, outcome)
-            if outcome.exit:
-                raise _Exit
+            self.check_not_exiting()
             return output
 
         return finish()
+
+    def check_not_exiting(self) -> None:
+        """An exit stands even if the code swallows it."""
+        if self.exit:
+            raise _Exit
 
     def run(self) -> Awaitable[AgentOutcome]:
         return self.scope.run(self._perform, AGENT_OUTCOME)
@@ -88,8 +101,12 @@ class Visit:
         """Return a child's output, and take over its exit or loop exit."""
         output = child.load(outcome)
         if not self.exit:
-            # Only within the tree can a replay find the agent whose type the output has.
-            self.output = output, outcome.source if child.seat.parent else self.seat.agent.name
+            if child.seat.parent:
+                self.latest = Output(output, outcome.source, outcome.output)
+            elif outcome.exit:  # A replay can find the agent whose type an output has only within the tree.
+                self.latest = Output(decode(outcome.output), "", outcome.output)
+            else:
+                self.latest = Output(output, self.seat.agent.name, outcome.output)
         self.exit |= outcome.exit
         self.break_loop |= outcome.break_loop
         return output
@@ -107,28 +124,31 @@ class Visit:
             if agent._speaks:
                 await scope.execution.commit()  # Users' code may take long, and what came before is not stored yet.
             ctx: Context[Any] = Context(scope, self)
-            try:
-                output = await scope.settle(agent.run(ctx, agent._load_input(self.input)))
-            except _Exit:
-                assert self.output
-                output = self.output[0]
+            output = await scope.settle(self._run_code(ctx))
             return await self._conclude(output, ctx._actions or Actions())
         except Exception as error:
-            if not any(note.startswith("In agent ") for note in getattr(error, "__notes__", ())):
-                error.add_note(f"In agent {agent.name!r}, at {scope.step.address}.")
+            if not any(note.startswith(AGENT_NOTE) for note in getattr(error, "__notes__", ())):
+                error.add_note(f"{AGENT_NOTE} {agent.name!r}, at {scope.step.address}.")
             raise
+
+    async def _run_code(self, ctx: Context[Any]) -> Any:
+        with contextlib.suppress(_Exit):
+            output = await self.seat.agent.run(ctx, self.seat.agent._load_input(self.input))
+        return self.latest.value if self.exit and self.latest else output
 
     async def _conclude(self, output: Any, actions: Actions) -> AgentOutcome:
         agent = self.seat.agent
-        passed_on = self.output is not None and self.output[0] is output
-        source = self.output[1] if self.output and passed_on else agent.name
+        passed_on = self.latest if self.latest and self.latest.value is output else None
+        source = passed_on.source if passed_on and (self.exit or agent._output_codec is PLAIN) else agent.name
         raw = Raw(self.seat.codec_of(source).dump(output, f"The output of {agent.name!r}"))
         exit, break_loop = self.exit or actions.exit, self.break_loop or actions.break_loop
         if agent.output_key and self.answered:
             self.scope.state[agent.output_key] = decode(raw)
-        if (target := actions.transfer or agent.hand_over_to) and not (exit or break_loop):
+        # Called as a tool, an agent is alone in its tree and has nobody to hand over to.
+        successor = agent.hand_over_to if agent.hand_over_to and self.seat.find(agent.hand_over_to) else None
+        if (target := actions.transfer or successor) and not (exit or break_loop):
             return await self._transfer(target)
-        spoken = agent._speaks and not passed_on and output is not None
+        spoken = agent._speaks and output is not None and not (passed_on and passed_on.raw == raw)
         return AgentOutcome(raw, source, spoken, exit, break_loop and self._in_loop())
 
     def _in_loop(self) -> bool:
@@ -139,7 +159,7 @@ class Visit:
     async def _transfer(self, name: str, route: tuple[str, ...] = ()) -> AgentOutcome:
         seat = self.seat.find(name)
         if seat is None:
-            raise UsageError(f"{self.seat.agent.name!r} hands over to {name!r}, which is not in its tree of agents.")
+            raise UsageError(f"{self.seat.agent.name!r} transfers to {name!r}, which is no longer in its tree.")
         if self.transfers == MAX_TRANSFERS:
             raise TooManyTransfers(
                 f"Agents transferred {MAX_TRANSFERS} times in a row, last from {self.seat.agent.name!r} to {name!r}. "

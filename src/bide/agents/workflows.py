@@ -5,7 +5,9 @@ from functools import cached_property
 from typing import Any
 
 from bide.agents.base import BaseAgent
+from bide.agents.instructions import Instruction
 from bide.agents.payloads import Input
+from bide.agents.visit import Output
 from bide.context import Context
 from bide.errors import UsageError
 
@@ -13,8 +15,11 @@ from bide.errors import UsageError
 class _Workflow(BaseAgent):
     _speaks = False
 
-    def __init__(self, name: str, sub_agents: Sequence[BaseAgent], *, description: str = "") -> None:
+    def __init__(
+        self, name: str, sub_agents: Sequence[BaseAgent], *, description: str = "", global_instruction: Instruction = ""
+    ) -> None:
         super().__init__(name, description, sub_agents)
+        self.global_instruction = global_instruction
 
     @cached_property
     def _takes(self) -> Any:
@@ -24,13 +29,16 @@ class _Workflow(BaseAgent):
         """Each sub-agent gets the input as it is stored."""
 
     async def _run_in_order(self, ctx: Context[Any], rounds: int | None) -> Any:
-        visit, output = ctx._visit, None
+        visit = ctx._visit
         for agent in self._schedule([step.name for step in ctx._scope.step.children.values()], rounds):
             child = visit.child(ctx._scope, agent)
+            earlier = visit.latest
             output = visit.adopt(child, await child.run())
+            if visit.break_loop and not visit.exit and output == "" and earlier:
+                visit.latest = earlier  # It only said to stop, so what it approved of is the output.
             if visit.exit or visit.break_loop:
                 break
-        return output
+        return visit.latest and visit.latest.value
 
     def _schedule(self, recorded: list[str], rounds: int | None) -> Iterator[BaseAgent]:
         """The recorded order comes first, so that a deploy which adds or moves an agent repeats and skips none."""
@@ -56,9 +64,15 @@ class LoopAgent(_Workflow):
     """Repeats its sub-agents until one leaves the loop, or for `max_iterations` rounds. None means no limit."""
 
     def __init__(
-        self, name: str, sub_agents: Sequence[BaseAgent], max_iterations: int | None = 10, *, description: str = ""
+        self,
+        name: str,
+        sub_agents: Sequence[BaseAgent],
+        max_iterations: int | None = 10,
+        *,
+        description: str = "",
+        global_instruction: Instruction = "",
     ) -> None:
-        super().__init__(name, sub_agents, description=description)
+        super().__init__(name, sub_agents, description=description, global_instruction=global_instruction)
         if max_iterations is not None and max_iterations < 1:
             raise UsageError(f"max_iterations of {name!r} must be 1 or more, or None for no limit.")
         self.max_iterations = max_iterations
@@ -78,6 +92,6 @@ class ParallelAgent(_Workflow):
         children = {agent.name: visit.child(ctx._scope, agent) for agent in self.sub_agents}
         outcomes = dict(zip(children, await ctx._scope.join([child.run for child in children.values()]), strict=True))
         outputs = {name: visit.adopt(children[name], outcome) for name, outcome in outcomes.items()}
-        if not (visit.exit and visit.output):
-            visit.output = outputs, {name: outcome.source for name, outcome in outcomes.items()}
-        return visit.output[0]
+        if not visit.exit:
+            visit.latest = Output(outputs, {name: outcome.source for name, outcome in outcomes.items()})
+        return outputs

@@ -7,12 +7,12 @@ from msgspec import Raw
 
 from bide.engine.records import Failure
 from bide.errors import UnstorableValue
-from bide.values import PLAIN, decode, encode, scrub
+from bide.values import PLAIN, decode, encode, text_of
 
 
 def store(error: BaseException) -> Failure:
     types = [(kind.__module__, kind.__qualname__) for kind in type(error).__mro__ if issubclass(kind, Exception)]
-    message = scrub(str(error))
+    message = text_of(error)
     attributes = {name: raw for name, value in vars(error).items() if (raw := _plain(value)) and name != "__notes__"}
     members = [store(member) for member in error.exceptions] if isinstance(error, ExceptionGroup) else []
     return Failure(types, message, _plain(list(error.args)) or Raw(encode([message])), attributes, members)

@@ -12,10 +12,10 @@ from bide.engine.execution import Pause
 from bide.engine.journal import Question
 from bide.engine.records import Asked, Attempted, Suspended, now
 from bide.engine.scope import Paused, Scope
-from bide.errors import InvalidAnswer, OutcomeUnknown, Rejected
+from bide.errors import InvalidAnswer, OutcomeUnknown, Rejected, UnstorableValue
 from bide.interrupts import Approve, Decision, InterruptKind, Outcome, Reject, Rerun
 from bide.schemas import schema_problem, to_json
-from bide.values import PLAIN, Codec, decode, describe, encode, scrub
+from bide.values import PLAIN, Codec, decode, describe, encode, scrub, text_of
 
 T = TypeVar("T")
 decode_decision: Callable[[Raw], Decision] = msgspec.json.Decoder(Decision).decode
@@ -99,13 +99,27 @@ async def attempt(scope: Scope, effect: Callable[[], Awaitable[T]], codec: Codec
     except BaseException:
         journal.add(Suspended(step.id, False))  # It never began.
         raise
+
+    async def effect_and_its_writes() -> T:
+        value = await effect()
+        try:
+            scope.save_state(final=True)
+        except UnstorableValue as error:
+            raise OutcomeUnknown(f"{error} {step.name} did run: answer with its Outcome.") from error
+        return value
+
     try:
-        return await scope.settle(effect())
+        return await scope.settle(effect_and_its_writes())
     except Pause:
         step.in_doubt = False  # It unwound by itself, which the scope goes on to record.
         raise
-    except OutcomeUnknown as error:
-        _ask_outcome(scope, codec, scrub(str(error)) or f"{step.name} may have taken effect.")
+    except (OutcomeUnknown, ExceptionGroup) as error:
+        doubt: Exception | None = error.subgroup(OutcomeUnknown) if isinstance(error, ExceptionGroup) else error
+        while isinstance(doubt, ExceptionGroup):
+            doubt = doubt.exceptions[0]
+        if doubt is None:
+            raise
+        _ask_outcome(scope, codec, text_of(doubt) or f"{step.name} may have taken effect.")
         raise AssertionError("each attempt has a question of its own") from None
 
 

@@ -59,8 +59,8 @@ def call(parent: Scope, name: str, fn: Callable[..., Any], args: Sequence[Any], 
     async def effect() -> Any:
         bound = functools.partial(fn, *args)
         value = await resolved(bound() if is_async(fn) else await in_thread(bound))
-        parent.save_state()  # The function may have changed a value that its caller had read.
         try:
+            parent.save_state()  # The function may have changed a value that its caller had read.
             return _as_replayed(value, codec, f"step {name!r}")
         except UnstorableValue as error:
             raise OutcomeUnknown(f"{error} The step did run: answer with its Outcome.") from error

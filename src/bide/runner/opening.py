@@ -55,7 +55,7 @@ def _execution(runner: "Runner", run: LoadedRun, deps: Any) -> Execution:
         stream=runner.stream,
         prompts=runner._prompts,
         hide_transfers=runner.hide_transfers,
-        global_instruction=getattr(runner.root, "global_instruction", ""),
+        global_instruction=runner.root.global_instruction,
         history=run.past.messages,
     )
     return execution

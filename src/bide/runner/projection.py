@@ -66,7 +66,7 @@ class Projection:
         match step.kind:
             case "agent":
                 entry = ENTRY.load(step.started.input)
-                if entry.transfer:
+                if entry.transfer and not ENTRY.load(step.parent.started.input).route:
                     yield e.Transfer(step.name, **self._at(step.parent))
                 input = entry.input if step.parent.parent else INPUT.load(self._journal.opened.input)
                 yield e.AgentStart(input and input.as_json(), **self._at(step))

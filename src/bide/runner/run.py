@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 from bide.agents.base import Seat
 from bide.agents.payloads import INPUT, Entry
 from bide.agents.routing import route_of_next_turn
-from bide.agents.visit import Visit
+from bide.agents.visit import AGENT_NOTE, Visit
 from bide.engine import failures
 from bide.engine.execution import Execution, Pause
 from bide.engine.records import Stopped, now
@@ -29,6 +29,11 @@ Cancelled = Literal["cancelled", "timed_out", "finished"]
 def check_when(when: When) -> None:
     if when not in get_args(When):
         raise UsageError(f"`when` is one of {', '.join(map(repr, get_args(When)))}, not {when!r}.")
+
+
+def _summary(error: Exception) -> str:
+    where = [note for note in getattr(error, "__notes__", ()) if note.startswith(AGENT_NOTE)]
+    return "\n".join([str(failures.store(error)), *where])
 
 
 class Run:
@@ -140,7 +145,7 @@ class Run:
             for when in list(self._stops):
                 self._stop(when)
             status, error = await self._execute(execution)
-            await execution.finish(Stopped(now(), status, str(failures.store(error)) if error else None))
+            await execution.finish(Stopped(now(), status, _summary(error) if error else None))
         finally:
             self._runner._active.threads += execution.abandoned_threads
             if execution.lost or execution.committed < len(execution.journal.records) or not execution.journal.stopped:

@@ -68,6 +68,7 @@ class Runner(Archive):
     ) -> None:
         if not isinstance(root, BaseAgent):
             raise UsageError(f"A runner needs an agent, not {root!r:.100}.")
+        root._check_as_root()
         super().__init__(store, language=language)
         self.root, self.listeners, self.deps, self.stream = root, tuple(listeners), deps, stream
         self.hide_transfers, self.target = hide_transfers, target

@@ -4,12 +4,11 @@ import copy
 import inspect
 import re
 from collections.abc import Awaitable, Callable
-from functools import cached_property
 from typing import Any, Self, TypedDict, Unpack, overload
 
 from bide.context import Context
 from bide.errors import UsageError
-from bide.functions import is_async, underlying
+from bide.functions import is_async, layers, underlying
 from bide.tools.parameters import Parameters, TypedParameters, WrittenParameters, read_docstring, split_parameters
 
 Confirm = bool | Callable[..., bool | Awaitable[bool]]
@@ -20,6 +19,9 @@ class ToolOptions(TypedDict, total=False):
     idempotent: bool
     return_directly: bool
     timeout: float | None
+
+
+_OPTIONS = tuple(ToolOptions.__annotations__)
 
 
 class Tool:
@@ -71,19 +73,19 @@ class Invoker:
         tool.name = tool.name or type(tool).__name__
         if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", tool.name):
             raise UsageError(f"Tool name {tool.name!r} must be 1 to 64 of A-Z, a-z, 0-9, _ and -. Pass name=.")
-        if not (isinstance(tool.confirm, bool) or callable(tool.confirm)):
-            raise UsageError(f"The confirm of tool {tool.name!r} must be True, False or a function.")
+        if not (tool.timeout is None or (isinstance(tool.timeout, int | float) and tool.timeout > 0)):
+            raise UsageError(f"The timeout of tool {tool.name!r} must be a number of seconds above 0, or None.")
+        self.confirm = _predicate_of(tool)
         parameters, self._contexts = split_parameters(tool.run)
         description, descriptions = read_docstring(tool.run)
         tool.description = tool.description or description or inspect.cleandoc(type(tool).__doc__ or "")
-        self._tool, self._takes_dict = tool, None
+        self._tool = tool
+        self._takes_dict: str | None = None
         self.is_async = is_async(tool.run)
         self.parameters: Parameters
         if written := getattr(tool, "schema", None):
-            self.parameters = WrittenParameters(tool.name, written, parameters)
-            named = [name for name, parameter in parameters.items() if parameter.kind != parameter.VAR_KEYWORD]
-            if len(parameters) == len(named) == 1 and named[0] not in written.get("properties", {}):
-                self._takes_dict = named[0]
+            self.parameters = WrittenParameters(tool.name, written, tool.run)
+            self._takes_dict = self.parameters.dict_parameter
         else:
             self.parameters = TypedParameters(tool.name, parameters, descriptions)
             tool.schema = self.parameters.schema
@@ -93,33 +95,45 @@ class Invoker:
             values = {self._takes_dict: values}
         return self._tool.run(**values | dict.fromkeys(self._contexts, ctx))
 
-    def confirm(self, values: dict[str, Any], ctx: Context[Any]) -> bool | Awaitable[bool]:
-        """Ask the tool's predicate."""
-        predicate, takes_context = self._predicate
-        return predicate(values, ctx) if takes_context else predicate(values)
 
-    @cached_property
-    def _predicate(self) -> tuple[Callable[..., bool | Awaitable[bool]], bool]:
-        predicate: Any = self._tool.confirm
-        if inspect.ismethod(predicate):
-            first = next(iter(inspect.signature(predicate.__func__).parameters))
-            if first not in ("self", "cls"):  # A plain function set on the class, which Python has bound.
-                predicate = predicate.__func__
-        extra = list(inspect.signature(predicate).parameters.values())[1:2]
-        return predicate, any(each.default is each.empty or each.name in ("ctx", "context") for each in extra)
+def _predicate_of(tool: Tool) -> Callable[[dict[str, Any], Context[Any]], bool | Awaitable[bool]]:
+    """The tool's `confirm`, as a function of the arguments and the context."""
+    predicate: Any = tool.confirm
+    if isinstance(predicate, bool):
+        return lambda values, ctx: predicate
+    try:
+        if inspect.ismethod(predicate) and _first_parameter(predicate.__func__) not in ("self", "cls"):
+            predicate = predicate.__func__  # A plain function set on the class, which Python has bound.
+        signature = inspect.signature(predicate)
+        second = list(signature.parameters.values())[1:2]
+        takes_context = any(each.default is each.empty or each.name in ("ctx", "context") for each in second)
+        signature.bind(*range(1 + takes_context))
+    except TypeError:
+        raise UsageError(
+            f"The confirm of tool {tool.name!r} must be True, False, or a function of (args) or of (args, ctx)."
+        ) from None
+    return predicate if takes_context else lambda values, ctx: predicate(values)
+
+
+def _first_parameter(fn: Callable[..., Any]) -> str | None:
+    return next(iter(inspect.signature(fn).parameters), None)
 
 
 class _FunctionTool(Tool):
     def __init__(self, fn: Callable[..., Any], name: str | None, description: str | None, options: Any) -> None:
-        if unknown := set(options) - {"schema", *ToolOptions.__annotations__}:
+        if unknown := set(options) - {"schema", *_OPTIONS}:
             raise UsageError(f"Unknown tool option: {', '.join(sorted(unknown))}.")
         if not callable(fn) or isinstance(fn, type):
             raise UsageError(f"A tool is a function or an instance of a Tool subclass, not {fn!r:.100}.")
         function_name = underlying(fn).__name__
-        self.run, self.description = fn, description or ""
-        self.name = name or (type(fn).__name__ if function_name == "__call__" else function_name)
+        self.name = type(fn).__name__ if function_name == "__call__" else function_name
+        # Wrapping a tool must never drop its options, `confirm` above all.
+        if inner := next((layer for layer in layers(fn) if isinstance(layer, Tool)), None):
+            vars(self).update({key: getattr(inner, key) for key in ("name", "description", *_OPTIONS)})
+        self.run = self.__wrapped__ = fn
+        self.name, self.description = name or self.name, description or self.description
         vars(self).update(options)
-        if next(iter(inspect.signature(fn).parameters), None) != "self":
+        if _first_parameter(fn) != "self":
             self.prepare()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -130,7 +144,7 @@ class _FunctionTool(Tool):
         if instance is None or self._invoker:
             return self
         bound = copy.copy(self)
-        bound.run = self.run.__get__(instance, owner)
+        bound.run = bound.__wrapped__ = self.run.__get__(instance, owner)
         bound.prepare()
         return bound
 

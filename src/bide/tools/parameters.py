@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import inspect
+import math
+import re
 import types
 import typing
 from collections.abc import Callable
@@ -10,9 +12,18 @@ from typing import Annotated, Any, Protocol
 
 from bide.context import Context
 from bide.errors import UnstorableValue, UsageError
-from bide.functions import annotation_of, underlying
+from bide.functions import annotation_of, layers, underlying
 from bide.schemas import check_schema, schema_problem, to_json, validator_for
 from bide.values import decode, encode
+
+_HEADING = "(?:Args|Arguments|Parameters|Params|Returns|Yields|Raises)"
+_INDENTED = r"(?:\n*[ \t].*\n)*"
+_SIGNATURE_SECTIONS = re.compile(
+    rf"^{_HEADING}:\n{_INDENTED}"  # Google
+    rf"|^{_HEADING}\n-+\n(?:(?!.+\n-+\n).*\n)*"  # NumPy
+    rf"|^:(?:param|arg|type|returns?|rtype|raises?|yields?)\b.*\n{_INDENTED}",  # Sphinx
+    re.MULTILINE,
+)
 
 
 class Parameters(Protocol):
@@ -35,10 +46,14 @@ def is_context(annotation: Any) -> bool:
     return annotation is Context or origin is Context
 
 
+def bound_keywords(fn: Callable[..., Any]) -> set[str]:
+    return {name for layer in layers(fn) if isinstance(layer, functools.partial) for name in layer.keywords}
+
+
 def split_parameters(fn: Callable[..., Any]) -> tuple[dict[str, inspect.Parameter], list[str]]:
     """The parameters that the model fills, and the names of those that take the context."""
     # What a partial has bound, such as a tenant, is not for the model to override.
-    bound = fn.keywords if isinstance(fn, functools.partial) else {}
+    bound = bound_keywords(fn)
     parameters, contexts = {}, []
     for name, parameter in inspect.signature(fn).parameters.items():
         if name in bound:
@@ -58,9 +73,10 @@ def read_docstring(fn: Callable[..., Any]) -> tuple[str, dict[str, str]]:
         return text, {}
     import docstring_parser
 
-    parsed = docstring_parser.parse(text)
-    described = {param.arg_name: " ".join(param.description.split()) for param in parsed.params if param.description}
-    return (parsed.description or "").strip(), described
+    parameters = docstring_parser.parse(text).params
+    described = {each.arg_name: " ".join(each.description.split()) for each in parameters if each.description}
+    # The parser's own description leaves out notes and warnings, which the model needs most.
+    return re.sub(r"\n{3,}", "\n\n", _SIGNATURE_SECTIONS.sub("\n", text + "\n")).strip(), described
 
 
 class TypedParameters:
@@ -86,7 +102,12 @@ class TypedParameters:
             raise UsageError(f"Tool {tool!r} has a parameter that JSON can't describe: {reason}.") from None
 
     def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        return self._adapter.validator.validate_json(encode(arguments))  # type: ignore[no-any-return]
+        values: dict[str, Any] = self._adapter.validator.validate_json(encode(arguments))
+        if "$defs" in self.schema:  # Nested models have their own configuration, which lets NaN in.
+            for name, value in self._adapter.dump_python(values, warnings=False).items():
+                if _holds_nan(value):
+                    raise ValueError(f"{name}: Input should be a finite number")
+        return values
 
     def show(self, values: dict[str, Any], arguments: dict[str, Any]) -> dict[str, Any]:
         shown = dict(arguments)
@@ -94,12 +115,32 @@ class TypedParameters:
             # A secret, or what a validator has converted, would not survive a second pass: those stay as sent.
             with contextlib.suppress(ValueError, UnstorableValue):
                 dumped = decode(to_json(self._dump({name: value}), name))
-                if self.validate(arguments | dumped)[name] == value:
-                    shown |= dumped
+                as_sent = {key: _overlay(item, arguments.get(key, item)) for key, item in dumped.items()}
+                shown |= next((each for each in (dumped, as_sent) if self._gives(arguments | each, name, value)), {})
         return shown
+
+    def _gives(self, arguments: dict[str, Any], name: str, value: Any) -> bool:
+        with contextlib.suppress(ValueError):
+            return bool(self.validate(arguments)[name] == value)
+        return False
 
     def _dump(self, values: dict[str, Any]) -> Any:
         return self._adapter.dump_python(values, mode="json", by_alias=True, round_trip=True, warnings=False)
+
+
+def _holds_nan(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple | set | frozenset):
+        return any(map(_holds_nan, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, float) and math.isnan(value)
+
+
+def _overlay(full: Any, sent: Any) -> Any:
+    """What was sent, with the rest of its nested fields taken from `full`."""
+    if type(full) is type(sent) is dict:
+        return full | {key: _overlay(full.get(key), item) for key, item in sent.items()}
+    if type(full) is type(sent) is list and len(full) == len(sent):
+        return list(map(_overlay, full, sent))
+    return sent
 
 
 def _field(parameter: inspect.Parameter, description: str | None) -> Any:
@@ -131,12 +172,17 @@ def _untitled_schema(adapter: Any) -> dict[str, Any]:
 class WrittenParameters:
     """Given as a JSON Schema, and checked against it."""
 
-    def __init__(self, tool: str, schema: dict[str, Any], parameters: dict[str, inspect.Parameter]) -> None:
+    def __init__(self, tool: str, schema: dict[str, Any], fn: Callable[..., Any]) -> None:
         check_schema(schema, f"tool {tool!r}")
         if schema.get("type", "object") != "object":
             raise UsageError(f"The schema of tool {tool!r} must describe an object.")
         self.schema, self._validator = schema, validator_for(schema)
-        properties = schema.get("properties", {})
+        properties, (parameters, contexts) = schema.get("properties", {}), split_parameters(fn)
+        named = [name for name, parameter in parameters.items() if parameter.kind != parameter.VAR_KEYWORD]
+        self.dict_parameter = named[0] if len(parameters) == len(named) == 1 and named[0] not in properties else None
+        # A schema is open by default, but a parameter that it leaves out is not for the model to fill.
+        self._reserved = set() if self.dict_parameter else {*named, *contexts, *bound_keywords(fn)} - set(properties)
+        self._is_open = bool(self.dict_parameter) or len(named) < len(parameters)
         self._defaults = {
             name: parameter.default
             for name, parameter in parameters.items()
@@ -146,6 +192,9 @@ class WrittenParameters:
     def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
         if problem := schema_problem(self.schema, arguments, self._validator):
             raise ValueError(problem)
+        for name in arguments.keys() - self.schema.get("properties", {}).keys():
+            if name in self._reserved or not self._is_open:
+                raise ValueError(f"{name}: Extra inputs are not permitted")
         return decode(encode(self._defaults | arguments))  # type: ignore[no-any-return]
 
     def show(self, values: dict[str, Any], arguments: dict[str, Any]) -> dict[str, Any]:
