@@ -1,0 +1,206 @@
+"""The commands that execute an agent."""
+
+import contextlib
+import json
+import secrets
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import click
+
+from bide import Approve, Interrupt, Outcome, Reject, Rerun, RunBusy, RunFinished, UnknownInterrupt
+from bide.cli.driver import Driver
+from bide.cli.invocation import FAILED, Invocation, assignments, command, json_or_text
+from bide.cli.pauses import OPTIONS
+
+_session = click.option("--session", "session_id", metavar="ID", help="The conversation to start or continue.")
+_user = click.option("--user", "user_id", metavar="ID", help="Whose session and user: state this is.")
+_state = click.option(
+    "--state",
+    metavar="KEY=VALUE",
+    multiple=True,
+    callback=assignments,
+    help="JSON if it parses, else text. Repeatable.",
+)
+
+
+@command
+@click.argument("target")
+@click.argument("prompt", required=False)
+@click.option("--run-id", metavar="ID", help="Name the run. An id that exists is refused.")
+@_session
+@_user
+@_state
+def run(call: Invocation, target: str, prompt: str | None, **options: Any) -> int:
+    """Start a run of an agent.
+
+    TARGET is file.py (its agent or root_agent), file.py:name or module:name. Without PROMPT, it is read from standard
+    input. On a terminal each pause is asked in place; elsewhere the run pauses and prints how to answer. Ctrl-C stops
+    at a safe point, and a second one stops now.
+
+    \b
+    Examples:
+      bide run buyer.py "Pay Acme 25000" --state team=ops
+      git diff | bide run review.py:critic --json
+
+    Exit status: 0 completed, 3 paused, 130 cancelled, 1 failed, 2 bad usage.
+    """
+    driver = Driver(call, target)
+    if prompt is None or prompt == "-":
+        prompt = (call.screen.read("> ") if call.can_ask else _piped_text()).rstrip("\n") or None
+    return driver.start(prompt, **options)
+
+
+@command
+@click.argument("target")
+@_session
+@_user
+@_state
+def chat(call: Invocation, target: str, session_id: str | None, user_id: str | None, state: dict[str, Any]) -> int:
+    """Talk with an agent, in one session.
+
+    TARGET is as for `bide run`. Each line is a message, and Ctrl-D leaves. So does a run that stays paused or is
+    stopped, with its exit status.
+
+    \b
+    Example:
+      bide chat buyer.py --session ops
+    """
+    driver, session_id = Driver(call, target), session_id or secrets.token_hex(4)
+    if call.can_ask:
+        again = call.command("chat", target, "--session", session_id, *(["--user", user_id] if user_id else []))
+        call.screen.say((f"Ctrl-D leaves. Come back with: {again}", "dim"))
+    for message in _messages(call):
+        if message.strip():
+            status = driver.start(message, session_id=session_id, user_id=user_id, state=state)
+            if status and not (status == FAILED and call.can_ask):
+                return status
+            state = {}
+    return 0
+
+
+def _messages(call: Invocation) -> Iterator[str]:
+    if not call.can_ask:
+        yield from (line.rstrip("\r\n") for line in sys.stdin or ())
+        return
+    with contextlib.suppress(EOFError):
+        while True:
+            call.screen.say()
+            yield call.screen.read("> ")
+    call.screen.end_line()
+
+
+def _piped_text() -> str:
+    data = sys.stdin.buffer.read() if sys.stdin and not sys.stdin.isatty() else b""
+    try:
+        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
+    except UnicodeDecodeError as error:
+        raise click.UsageError(
+            f"The piped prompt is not UTF-8 (byte {error.start}). Convert it, as with iconv."
+        ) from None
+
+
+@command
+@click.argument("run_id", metavar="RUN")
+@click.option("--id", "interrupt_id", metavar="ID", help="The interrupt to answer, if several are waiting.")
+@click.option("--approve", is_flag=True, help="Run the call that waits for approval.")
+@click.option(
+    "--edit", metavar="KEY=VALUE", multiple=True, callback=assignments, help="With --approve, change an argument."
+)
+@click.option("--reject", metavar="WHY", help="Don't run the call. The model is told why.")
+@click.option("--answer", metavar="JSON", help="Answer a question. Text needs no JSON quotes.")
+@click.option("--rerun", is_flag=True, help="The call with an unknown outcome had no effect: run it again.")
+@click.option("--outcome", metavar="JSON", help="The call with an unknown outcome took effect, with this result.")
+@click.option("--by", metavar="NAME", help="Who answers. Default: your login name.")
+@click.option("--target", metavar="TARGET", help="Where the agent is, in place of what the run remembers.")
+def resume(
+    call: Invocation, run_id: str, interrupt_id: str | None, by: str | None, target: str | None, **flags: Any
+) -> int:
+    """Go on with a paused, stopped, failed or crashed run.
+
+    Nothing that has finished runs again. With no answer given, a terminal asks in place.
+
+    \b
+    Examples:
+      bide resume po-1 --approve
+      bide resume po-1 --approve --edit amount=4000
+      bide resume po-1 --id 3f9a1c07be --reject "Over budget"
+      bide resume trip --answer '{"nights": 2}'
+
+    Exit status: 0 completed, 3 paused, 130 cancelled, 1 failed, 2 bad usage.
+    """
+    edits = flags.pop("edit")
+    given = {name: value for name, value in flags.items() if value is not None and value is not False}
+    if len(given) > 1 or (interrupt_id and not given):
+        raise click.UsageError("Give one of --approve, --reject, --answer, --rerun and --outcome.")
+    if edits and "approve" not in given:
+        raise click.UsageError("--edit goes with --approve.")
+    info = call.info(run_id)
+    if info.status in ("completed", "abandoned"):
+        raise RunFinished(f"Run {run_id!r} is {info.status}, so it has moved on and can't be resumed.")
+    if info.status == "running":
+        raise RunBusy(run_id)
+    answers = {}
+    for name, text in given.items():
+        interrupt = _chosen(call.wait(call.archive.get(run_id)).interrupts, interrupt_id)
+        answers[interrupt.id] = _answer(interrupt, name, text, edits)
+    # Whoever can write to a shared store must not get to choose what this machine imports.
+    call.target, target = target, target or (info.target if call.store.is_local else None)
+    if not target:
+        raise click.UsageError(f"Run {run_id!r} has no target to go by. Say where {info.root!r} is, with --target.")
+    return Driver(call, target, by).resume(run_id, answers)
+
+
+def _chosen(waiting: list[Interrupt], interrupt_id: str | None) -> Interrupt:
+    matches = [interrupt for interrupt in waiting if interrupt_id in (None, interrupt.id)]
+    ids = ", ".join(interrupt.id for interrupt in waiting) or "none"
+    if len(matches) > 1:
+        raise click.UsageError(f"{len(matches)} interrupts are waiting. Choose one with --id: {ids}.")
+    if not matches and interrupt_id is None:
+        raise UnknownInterrupt("No interrupt is waiting. Resume the run without an answer.")
+    if not matches:
+        raise UnknownInterrupt(f"Interrupt {interrupt_id!r} was never asked, or is answered. Open now: {ids}.")
+    return matches[0]
+
+
+def _answer(interrupt: Interrupt, name: str, text: Any, edits: dict[str, Any]) -> Any:
+    fitting = [options[0] for options in OPTIONS[interrupt.kind]]
+    if interrupt.kind == "confirm" and name == "answer" and text in ("true", "false"):
+        return text == "true"
+    if f"--{name}" not in fitting:
+        raise click.UsageError(f"Interrupt {interrupt.id} takes {' or '.join(fitting)}, not --{name}.")
+    match name:
+        case "approve":
+            return Approve((interrupt.args or {}) | edits if edits else None)
+        case "reject":
+            return Reject(text)
+        case "rerun":
+            return Rerun()
+    value = json_or_text(text)
+    if value is text and text.lstrip().startswith(("{", "[", '"')):
+        raise click.UsageError(f"--{name} is not valid JSON: {text}")
+    return Outcome(value) if name == "outcome" else value
+
+
+@command
+@click.argument("request", required=False)
+@click.option("--model", envvar="BIDE_MODEL", metavar="MODEL", help="Such as openai:gpt-5. Default: BIDE_MODEL.")
+@click.option("--reject", is_flag=True, help="Reject the purchase, without asking.")
+def demo(call: Invocation, request: str | None, model: str | None, reject: bool) -> int:
+    """Watch an approval outlive its process. Needs no API key.
+
+    One process assesses a purchase, pauses for approval and exits. A second resumes it from SQLite. With no model it
+    replays a recording of a real one; with a model it takes any REQUEST. Without --store, the store is temporary.
+
+    \b
+    Examples:
+      bide demo
+      bide demo --model openai:gpt-5 "Buy a keyboard for 300 yuan."
+    """
+    from bide.demo.tour import tour
+
+    return tour(call, request, model, reject)
+
+
+COMMANDS = [run, resume, chat, demo]

@@ -1,0 +1,111 @@
+"""What all commands share: their options, their event loop and their exit statuses."""
+
+import asyncio
+import shlex
+import sys
+from collections.abc import Callable, Coroutine
+from functools import cached_property, partial
+from typing import Any, TypeVar
+
+import click
+import msgspec
+
+from bide.cli.screen import Screen
+from bide.runner import Archive
+from bide.stores import RunInfo, SQLiteStore, Store, open_store
+
+T = TypeVar("T")
+FAILED, MISUSED, PAUSED, CANCELLED = 1, 2, 3, 130
+
+
+class Invocation:
+    """Commands are plain functions that wait for coroutines, so that targets and questions need no event loop."""
+
+    def __init__(self, screen: Screen) -> None:
+        self.screen = screen
+        self.store_url: str | None = None
+        self.json = False
+        self.target: str | None = None  # Set if `resume` has to be told it.
+        self._loop = asyncio.Runner()
+
+    @cached_property
+    def store(self) -> Store:
+        return open_store(self.store_url)
+
+    @cached_property
+    def archive(self) -> Archive:
+        return Archive(self.store)
+
+    @property
+    def streams(self) -> bool:
+        return not self.json and self.screen.out.isatty()
+
+    @property
+    def can_ask(self) -> bool:
+        return self.streams and sys.stdin is not None and sys.stdin.isatty()
+
+    def wait(self, work: Coroutine[Any, Any, T]) -> T:
+        return self._loop.run(work)
+
+    def info(self, run_id: str) -> RunInfo:
+        return self.wait(self.store.load(run_id)).info
+
+    def command(self, name: str, argument: str, *options: str) -> str:
+        """A command that can be pasted into a shell."""
+        if self.store_url:
+            url = f"sqlite:///{self.store.path}" if isinstance(self.store, SQLiteStore) else self.store_url
+            options += ("--store", url)
+        if self.target and name == "resume":
+            options += ("--target", self.target)
+        words = [*options, "--", argument] if argument.startswith("-") else [argument, *options]
+        return shlex.join(["bide", name, *words])
+
+    def close(self) -> None:
+        with self._loop:
+            self.screen.stop_spinner()
+            if "archive" in vars(self):
+                self.wait(self.archive.close())
+            if "store" in vars(self):
+                self.wait(self.store.close())
+
+
+def common_options() -> list[click.Parameter]:
+    """They are accepted before and after the command's name."""
+
+    def keep(context: click.Context, option: click.Parameter, value: Any) -> None:
+        if value:
+            setattr(context.obj.screen if option.name == "tracebacks" else context.obj, str(option.name), value)
+
+    option = partial(click.Option, expose_value=False, callback=keep)
+    return [
+        option(
+            ["--store", "store_url"], metavar="URL", help="sqlite:///PATH. Default: BIDE_STORE, else .bide/bide.db."
+        ),
+        option(["--json"], is_flag=True, help="Print one JSON value, and ask nothing."),
+        option(["--traceback", "tracebacks"], is_flag=True, help="Show the traceback of an error in your code."),
+    ]
+
+
+def command(function: Callable[..., int | None]) -> click.Command:
+    """A command that gets the `Invocation` first, and returns its exit status."""
+    made = click.command(click.pass_obj(function))
+    made.params += common_options()
+    return made
+
+
+def json_or_text(text: str) -> Any:
+    """Only strict JSON counts, so 007, NaN and 1e999 stay text."""
+    try:
+        return msgspec.json.decode(text)
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return text
+
+
+def assignments(context: click.Context, option: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any]:
+    values = {}
+    for pair in pairs:
+        key, equals, text = pair.partition("=")
+        if not (key and equals):
+            raise click.BadParameter(f"write KEY=VALUE, not {pair!r}.")
+        values[key] = json_or_text(text)
+    return values

@@ -1,0 +1,97 @@
+"""Showing a run while it goes."""
+
+import asyncio
+
+from bide import Event
+from bide import events as e
+from bide.cli.screen import Part, Screen, brief, call_of, name_of
+
+SPINNER_DELAY = 0.2
+
+
+class Progress:
+    """A listener. On a terminal one reply at a time streams; elsewhere whole replies go to standard error."""
+
+    def __init__(self, screen: Screen, streams: bool) -> None:
+        self._screen, self._streams = screen, streams
+        self._unshown: dict[str, list[str]] = {}  # The deltas of each model call, by address.
+        self._streaming: str | None = None
+        self._held: list[tuple[Part, ...]] = []  # Lines that wait for the streaming reply to end.
+        self._last_reply: e.MessageEvent | None = None
+        self._timer: asyncio.TimerHandle | None = None
+
+    def __call__(self, event: Event) -> None:
+        match event:
+            case e.TextDelta() if self._streams:
+                self._stream(event)
+            case e.MessageEvent() if event.message.text.strip():
+                was_streamed = self._end_stream(event.address)
+                self._release_reply()
+                if self._streams and not was_streamed:
+                    self._line(*_said(event))
+                self._last_reply = event
+            case e.ModelEnd():
+                self._end_stream(event.address)
+            case e.Retry():
+                void = "The text above is void. " if self._end_stream(event.address) else ""
+                self._line((f"  ! {void}Trying again in {event.delay:.1f} s: {brief(event.error, 200)}", "yellow"))
+            case e.ToolStart():
+                self._line((f"  → {call_of(event.call)}", "cyan"))
+            case e.ToolEnd(result=result) if result:
+                self._line(
+                    (f"  ← {name_of(result.name)}: {brief(result.text)}", "yellow" if result.is_error else "dim")
+                )
+            case e.Custom():
+                self._line((f"  · {brief(event.data)}", "dim"))
+        if self._streams and not self._timer:
+            self._timer = asyncio.get_running_loop().call_later(SPINNER_DELAY, self._spin)
+
+    def finish(self, output: object = None) -> bool:
+        """End what is open, and return whether the output is on standard output already."""
+        if self._timer:
+            self._timer.cancel()
+        self._end_stream(self._streaming or "")
+        self._screen.stop_spinner()
+        is_last_reply = self._last_reply is not None and self._last_reply.message.text == output
+        if not is_last_reply:
+            self._release_reply()
+        return is_last_reply and self._streams
+
+    def _spin(self) -> None:
+        self._screen.spin("working")
+        self._timer = asyncio.get_running_loop().call_later(SPINNER_DELAY, self._spin)
+
+    def _stream(self, delta: e.TextDelta) -> None:
+        self._unshown.setdefault(delta.address, []).append(delta.text)
+        if self._streaming == delta.address:
+            self._screen.write(*self._unshown.pop(delta.address))
+        elif self._streaming is None and delta.text.strip():
+            self._streaming = delta.address
+            self._screen.write((f"{delta.agent}: ", "bold"), "".join(self._unshown.pop(delta.address)).lstrip())
+
+    def _end_stream(self, address: str) -> bool:
+        self._unshown.pop(address, None)
+        if address != self._streaming:
+            return False
+        self._streaming, held, self._held = None, self._held, []
+        self._screen.end_line()
+        for line in held:
+            self._line(*line)
+        return True
+
+    def _release_reply(self) -> None:
+        """Off a terminal the latest reply waits, since it may turn out to be the run's output."""
+        if not self._streams and (reply := self._last_reply):
+            self._last_reply = None
+            self._screen.note(*_said(reply))
+
+    def _line(self, *parts: Part) -> None:
+        self._release_reply()
+        if self._streaming:
+            self._held.append(parts)
+        else:
+            (self._screen.say if self._streams else self._screen.note)(*parts)
+
+
+def _said(event: e.MessageEvent) -> tuple[Part, ...]:
+    return (f"{event.agent}: ", "bold"), event.message.text.strip()
