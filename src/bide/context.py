@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Awaitable, Callable, Iterable, MutableMapping
-from typing import TYPE_CHECKING, Any, Generic, Literal, overload
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVarTuple, overload
 
 from msgspec import Raw, Struct
 from typing_extensions import TypeVar
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 D = TypeVar("D", default=Any)
 T = TypeVar("T")
 Item = TypeVar("Item")
+Args = TypeVarTuple("Args")
 
 
 class Actions(Struct, omit_defaults=True):
@@ -86,10 +87,12 @@ class Context(Generic[D]):
         return steps.interrupt(self._line(), info, answer)
 
     @overload
-    def step(self, name: str, fn: Callable[..., Awaitable[T]], *args: Any, idempotent: bool = ...) -> Awaitable[T]: ...
+    def step(
+        self, name: str, fn: Callable[[*Args], Awaitable[T]], *args: *Args, idempotent: bool = ...
+    ) -> Awaitable[T]: ...
     @overload
-    def step(self, name: str, fn: Callable[..., T], *args: Any, idempotent: bool = ...) -> Awaitable[T]: ...
-    def step(self, name: str, fn: Callable[..., Any], *args: Any, idempotent: bool = False) -> Awaitable[Any]:
+    def step(self, name: str, fn: Callable[[*Args], T], *args: *Args, idempotent: bool = ...) -> Awaitable[T]: ...
+    def step(self, name: str, fn: Callable[[*Args], Any], *args: *Args, idempotent: bool = False) -> Awaitable[Any]:
         """Run `fn(*args)` once and store its result, which is rebuilt from its return annotation."""
         return steps.call(self._line(), name, fn, args, idempotent)
 

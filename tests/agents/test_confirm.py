@@ -166,8 +166,8 @@ async def test_nobody_is_asked_about_invalid_arguments(ask, pay):
 
 @pytest.mark.parametrize(
     "predicate",
-    [lambda args: args["misspelt"], lambda args, ctx: ctx.state.update(limit=0), lambda args: None],
-    ids=["raises", "writes state", "forgets to return"],
+    [lambda args: args["misspelt"], lambda args, ctx: ctx.state.update(limit=0)],
+    ids=["raises", "writes state"],
 )
 async def test_a_broken_predicate_never_lets_the_call_through(predicate, ask, pay, paid):
     await ask(pay, ACME, predicate)

@@ -16,6 +16,7 @@ from bide.agents.payloads import CALL_OUTCOME, CallOutcome
 from bide.agents.prompts import Prompts
 from bide.context import Actions, Context
 from bide.engine import failures, questions
+from bide.engine.records import NULL
 from bide.engine.scope import Scope
 from bide.errors import OutcomeUnknown, Rejected, ToolError
 from bide.events import ToolDelta
@@ -89,31 +90,35 @@ class _Call:
 
     async def run(self) -> CallOutcome:
         tool, scope, prompts = self._tool, self._scope, self._prompts
-        scope.args = self._call.arguments
-        if question := scope.step.questions.get(_CONFIRM):
+        step, parameters = scope.step, self._invoker.parameters
+        scope.args = decode(step.pinned_args) or self._call.arguments
+        if question := step.questions.get(_CONFIRM):
             self._take_arguments(decode(question.asked.args), question.answer)
         try:
-            known = questions.known_outcome(scope, PLAIN, tool.idempotent)
+            if known := questions.known_outcome(scope, PLAIN, tool.idempotent):
+                return self._outcome(encode(known.value))
         except Rejected as rejection:
-            return self._rejected(prompts.outcome_rejected, str(rejection))
-        if known:
-            return self._outcome(encode(known.value))
+            return self._rejected(str(rejection))
+        # A question that was asked stands, whatever the tool says now. A call that has begun is past asking.
+        asks = bool(question)
         if not question:
             try:
-                values = self._invoker.parameters.validate(scope.args)
+                values = parameters.validate(scope.args)
             except ValueError as error:
-                return _refusal(prompts.invalid_arguments.format(problem=describe(error)))
-        # A question that was asked stands, whatever the tool says now. A call that has begun is past asking.
-        if question or (tool.confirm and not scope.step.attempts and await self._needs_approval(values)):
-            if not question:
-                scope.args = self._invoker.parameters.show(values, scope.args)
+                text = prompts.interrupted + prompts.reason if step.attempts else prompts.invalid_arguments
+                return _refusal(text.format(reason=describe(error)))
+            asks = bool(tool.confirm) and not step.attempts and await self._needs_approval(values)
+            if asks or parameters.vary:
+                scope.args = parameters.show(values, scope.args)
+        if asks:
             decision = questions.ask(scope, _CONFIRM, "confirm", self._hint(), lambda: tool.schema, self._accept)
             if isinstance(decision, Reject):
-                return self._rejected(prompts.rejected, decision.reason)
+                return self._rejected(decision.reason)
             values = decision
         if tool._replayed:
             return self._outcome(await scope.settle(self._invoke(values)))
-        return self._outcome(await questions.attempt(scope, partial(self._invoke_in_time, values), PLAIN))
+        pinned = Raw(encode(scope.args)) if parameters.vary and not asks else NULL
+        return self._outcome(await questions.attempt(scope, partial(self._invoke_in_time, values), PLAIN, pinned))
 
     def _hint(self) -> str:
         summary = self._tool.description.partition("\n")[0]
@@ -150,7 +155,8 @@ class _Call:
         ctx._check_unchanged()
         return bool(verdict)
 
-    def _rejected(self, text: str, reason: str) -> CallOutcome:
+    def _rejected(self, reason: str) -> CallOutcome:
+        text = self._prompts.outcome_rejected if self._scope.step.attempts else self._prompts.rejected
         told = text + (self._prompts.reason.format(reason=reason) if reason else "")
         return CallOutcome(Raw(encode(told)), is_error=True)
 
@@ -170,7 +176,7 @@ class _Call:
         except Exception:  # Whatever its clean-up raises, it has timed out.
             if not (self._deadline and self._deadline.expired()):
                 raise
-        if self._tool.idempotent:
+        if self._tool.idempotent and not self._scope.step.has_doubt_below():
             raise ToolError(self._prompts.timed_out.format(seconds=seconds))
         raise OutcomeUnknown(f"{self._tool.name} timed out after {seconds:g} s, so it may have taken effect.")
 

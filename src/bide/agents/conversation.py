@@ -52,13 +52,11 @@ def paired(messages: Iterable[Message], prompts: Prompts) -> list[Message]:
     return ordered
 
 
-def without_transfers(messages: Iterable[Message]) -> list[Message]:
+def without_calls(messages: Iterable[Message], *tools: str) -> list[Message]:
     kept = []
     for message in messages:
         content = tuple(
-            block
-            for block in message.content
-            if not (isinstance(block, ToolCall | ToolResult) and block.name == TRANSFER_TOOL)
+            block for block in message.content if not (isinstance(block, ToolCall | ToolResult) and block.name in tools)
         )
         if content:
             kept.append(message if len(content) == len(message.content) else replace(message, content=content))
@@ -67,8 +65,8 @@ def without_transfers(messages: Iterable[Message]) -> list[Message]:
 
 def since_latest_input(messages: list[Message], agent: str) -> list[Message]:
     """The last message from the user or another agent, and the agent's own since."""
-    for index in reversed(range(len(messages))):
-        if messages[index].role == "user" or messages[index].author not in (None, agent):
+    for index, message in reversed(list(enumerate(messages))):
+        if (message.role == "user" or message.author not in (None, agent)) and (message.text or message.tool_calls):
             return messages[index:]
     return messages
 

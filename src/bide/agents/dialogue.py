@@ -1,6 +1,5 @@
 """An agent's requests to its model, and the check of each reply."""
 
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
@@ -14,6 +13,7 @@ from bide.engine.scope import Scope
 from bide.errors import IncompleteReply, ModelError
 from bide.messages import Message, ToolCall
 from bide.models import Settings
+from bide.tools import exit_loop
 
 if TYPE_CHECKING:
     from bide.agents.agent import Agent
@@ -46,16 +46,22 @@ class Dialogue:
         self._call_ids: set[str] = set()
         earlier = history.visible_to(ctx._scope.step, self._environment.history, prompts)
         earlier = conversation.paired(earlier, prompts)
-        if self._environment.hide_transfers or not agent.include_history:
-            earlier = conversation.without_transfers(earlier)
-        for message in earlier if agent.include_history else conversation.since_latest_input(earlier, agent.name):
+        if self._environment.hide_transfers:
+            earlier = conversation.without_calls(earlier, conversation.TRANSFER_TOOL)
+        if not agent.include_history:  # Its one message must not be a mere note of how the turn came to it.
+            earlier = conversation.without_calls(earlier, conversation.TRANSFER_TOOL, exit_loop.name)
+            earlier = conversation.since_latest_input(earlier, agent.name)
+        for message in earlier:
             self.add(message)
 
     def add(self, message: Message) -> None:
         agent, prompts = self._agent, self._environment.prompts
         shown: Message | None = conversation.capped(message, agent.max_result_chars, prompts)
         if shown and message.author not in (None, agent.name):
-            shown = (agent.as_context or partial(conversation.as_context, prompts=prompts))(shown)
+            shown = agent.as_context(shown) if agent.as_context else shown
+            # A foreign call or result must never pass for a real one.
+            if shown and (not agent.as_context or shown.tool_calls or shown.tool_results):
+                shown = conversation.as_context(shown, prompts)
         if shown and shown.content:
             self._messages.append(shown)
             if shown.role == "assistant":

@@ -30,7 +30,7 @@ def check_resumable(seat: Seat, step: Step) -> None:
             # Any other agent is known only once the code runs it, and is checked then.
             if ENTRY.load(child.started.input).declared:
                 _check_sub_agent(seat, child)
-        elif child.finished:
+        elif child.finished or step.finished:
             continue
         elif child.kind != "tool":
             check_resumable(seat, child)
@@ -38,6 +38,8 @@ def check_resumable(seat: Seat, step: Step) -> None:
             tool = getattr(agent, "tools", {}).get(child.name)
             if tool is None:
                 raise _missing(f"the tool {child.name!r}", agent)
+            if child.children and not child.attempts and not tool._agent:
+                raise _missing(f"the agent {child.name!r} as a tool", agent)
             for inner in child.children.values():
                 if tool._agent and not inner.finished:
                     check_resumable(Seat(tool._agent), inner)
@@ -46,9 +48,11 @@ def check_resumable(seat: Seat, step: Step) -> None:
 def _check_sub_agent(seat: Seat, step: Step) -> None:
     agent, found = seat.agent, seat.find(step.name)
     is_workflow = not (agent._speaks or agent._transfers)
-    if found is None or (is_workflow and found.agent not in agent.sub_agents):
+    # An agent that has moved would run again at its new place, even if the workflow that it left has finished.
+    moved = found and is_workflow and found.agent not in agent.sub_agents
+    if moved or not (found or (step.parent and step.parent.finished)):
         raise _missing(f"the agent {step.name!r}", agent)
-    if not step.finished:
+    if found:
         check_resumable(found, step)
 
 

@@ -39,7 +39,7 @@ class _Transfer(Tool):
                 raise ToolError(prompts.second_transfer.format(agent=actions.transfer))
         if agent_name not in (targets := ctx._visit.seat.targets()):
             problem = f"agent_name: {agent_name!r} is not one of {list(targets)}"
-            raise ToolError(prompts.invalid_arguments.format(problem=problem))
+            raise ToolError(prompts.invalid_arguments.format(reason=problem))
         ctx.transfer(agent_name)
         return str(prompts.transferred.format(agent=agent_name))
 

@@ -95,7 +95,7 @@ class Visit:
         return self.scope.run(self._perform, AGENT_OUTCOME)
 
     def load(self, outcome: AgentOutcome) -> Any:
-        return self.seat.codec_of(outcome.source).load(outcome.output)
+        return self.scope.reload(lambda: self.seat.codec_of(outcome.source).load(outcome.output))
 
     def adopt(self, child: "Visit", outcome: AgentOutcome) -> Any:
         """Return a child's output, and take over its exit or loop exit."""
@@ -146,7 +146,12 @@ class Visit:
             self.scope.state[agent.output_key] = decode(raw)
         # Called as a tool, an agent is alone in its tree and has nobody to hand over to.
         successor = agent.hand_over_to if agent.hand_over_to and self.seat.find(agent.hand_over_to) else None
-        if (target := actions.transfer or successor) and not (exit or break_loop):
+        target = None if exit or break_loop else actions.transfer or successor
+        # A transfer that has happened stands, whatever the code says now.
+        last = next(reversed(self.scope.step.children.values()), None)
+        begun = last if last and last.kind == "agent" and ENTRY.load(last.started.input).transfer else None
+        self.scope.check_nothing_skipped(but=begun)
+        if target := begun.name if begun else target:
             return await self._transfer(target)
         spoken = agent._speaks and output is not None and not (passed_on and passed_on.raw == raw)
         return AgentOutcome(raw, source, spoken, exit, break_loop and self._in_loop())

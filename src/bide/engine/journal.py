@@ -20,6 +20,7 @@ class Step:
     ended_before: int | None = None  # The number of the first step that started after this one ended.
     marks_at_failure = 0
     attempts = 0
+    pinned_args = r.NULL
     in_doubt = False  # Its effect was begun, and nothing says how that went.
     waiting = False
     optional = False  # It ran in reaction to an error that has since been taken back.
@@ -48,6 +49,9 @@ class Step:
             chain.append(step)
             step = step.parent
         return chain[::-1]
+
+    def has_doubt_below(self) -> bool:
+        return any(child.in_doubt or child.has_doubt_below() for child in self.children.values() if not child.finished)
 
     @property
     def address(self) -> str:
@@ -98,7 +102,7 @@ class Journal:
             case r.Attempted():
                 step = steps[record.step]
                 step.attempts += 1
-                step.in_doubt = True
+                step.in_doubt, step.pinned_args = True, record.args
             case r.Suspended():
                 steps[record.step].in_doubt, steps[record.step].waiting = False, record.for_answer
             case r.Failed():

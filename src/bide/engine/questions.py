@@ -10,7 +10,7 @@ from msgspec import Raw
 
 from bide.engine.execution import Pause
 from bide.engine.journal import Question
-from bide.engine.records import Asked, Attempted, Suspended, now
+from bide.engine.records import NULL, Asked, Attempted, Suspended, now
 from bide.engine.scope import Paused, Scope
 from bide.errors import InvalidAnswer, OutcomeUnknown, Rejected, UnstorableValue
 from bide.interrupts import Approve, Decision, InterruptKind, Outcome, Reject, Rerun
@@ -28,18 +28,25 @@ def ask(
     info: Any,
     schema: Callable[[], dict[str, Any]],
     accept: Callable[[Raw], T],
+    digest: str = "",
 ) -> T:
-    """Return what `accept` makes of the answer, or pause. If it raises `ValueError`, the question opens again."""
+    """Return what `accept` makes of the answer, or pause. If it raises `ValueError`, the question opens again.
+
+    An answer is to the question that was shown: if the `digest` has changed since, this is a new question.
+    """
     question, refusal = scope.step.questions.get(key), None
-    if question and question.answer is not None:
-        try:
-            return accept(question.answer)
-        except ValueError as error:
-            refusal = describe(error)
+    if question and (answer := question.answer) is not None:
+        if question.asked.digest != digest and not scope.replaying:
+            question, refusal = None, "The question changed after it was answered. If it varies, build it in a step."
+        else:
+            try:
+                return accept(answer)
+            except ValueError as error:
+                refusal = describe(error)
     if question is None or refusal is not None:
         id = question.asked.id if question else secrets.token_hex(5)
-        shown = [Raw(part) for part in (dump_data(info, "The interrupt's info"), encode(schema()), encode(scope.args))]
-        scope.execution.journal.add(Asked(scope.step.id, now(), key, id, kind, shown[0], shown[1], shown[2], refusal))
+        shown = Raw(dump_data(info, "The interrupt's info")), Raw(encode(schema())), Raw(encode(scope.args))
+        scope.execution.journal.add(Asked(scope.step.id, now(), key, id, kind, *shown, refusal, digest))
     raise scope.pause(Paused.FOR_ANSWER)
 
 
@@ -88,10 +95,10 @@ def known_outcome(scope: Scope, codec: Codec, idempotent: bool) -> Outcome | Non
     return None
 
 
-async def attempt(scope: Scope, effect: Callable[[], Awaitable[T]], codec: Codec) -> T:
+async def attempt(scope: Scope, effect: Callable[[], Awaitable[T]], codec: Codec, args: Raw = NULL) -> T:
     """Run something that may have an effect, once the store knows that it is starting."""
     journal, step = scope.execution.journal, scope.step
-    journal.add(Attempted(step.id))
+    journal.add(Attempted(step.id, args))
     try:
         await scope.execution.commit()
         if scope.execution.cancelled:

@@ -61,9 +61,10 @@ class Started(_Record, tag="start"):
 
 
 class Attempted(_Record, tag="try"):
-    """The step's effect may happen from here on."""
+    """The step's effect may happen from here on. `args` pins arguments that would vary on another attempt."""
 
     step: int
+    args: Raw
 
 
 class Suspended(_Record, tag="wait"):
@@ -112,6 +113,7 @@ class Asked(_Record, tag="ask"):
     schema: Raw
     args: Raw
     error: str | None
+    digest: str
 
 
 class Answered(_Record, tag="answer"):

@@ -79,7 +79,7 @@ class Scope:
             journal.add(Started(len(journal.steps), now(), self.step.id, kind, name, count, input, digest))
             step = journal.steps[-1]
         elif (step.kind, step.started.digest) != (kind, digest):
-            raise self._mismatch(f"{key} with other arguments than the first time")
+            raise self.mismatch(f"{key} with other arguments than the first time")
         self._unfinished.add(scope := Scope(self.execution, step, self))
         return scope
 
@@ -97,14 +97,20 @@ class Scope:
 
     def pass_mark(self, key: str, ordered: bool) -> None:
         if ordered and self.replaying and self.step.marks[self.position] != key:
-            raise self._mismatch(f"{key} where it first asked for {self.step.marks[self.position]}")
+            raise self.mismatch(f"{key} where it first asked for {self.step.marks[self.position]}")
         self.position += 1
         for step in self._dropped:
             # The code cancelled this child and went on, which is what a timeout does. A replay must go on too.
             self.execution.journal.add(Failed(step.id, now(), failures.store(TimeoutError()), []))
         self._dropped = ()
 
-    def _mismatch(self, what: str) -> Pause:
+    def check_nothing_skipped(self, but: Step | None = None) -> None:
+        """Code that ends sooner than before must not drop a call that is under way."""
+        for key in self.step.marks[self.position :]:
+            if (step := self.step.children.get(key)) and not step.finished and step is not but:
+                raise self.mismatch(f"nothing more where it first asked for {key}")
+
+    def mismatch(self, what: str) -> Pause:
         self.execution.abort(
             ReplayMismatch(
                 f"{self.step.address} now asks for {what}, so nothing was run. Resume with the code that started "
@@ -151,7 +157,7 @@ class Scope:
         token = current.set(weakref.ref(self))
         try:
             if step.output is not None:
-                return self._replay(codec)  # type: ignore[no-any-return]
+                return self.reload(lambda: step.result(codec))  # type: ignore[no-any-return]
             if step.failed:
                 raise failures.rebuild(step.failed.failure)
             if step.waiting:
@@ -172,11 +178,12 @@ class Scope:
             parent._unfinished.discard(self)
             current.reset(token)
 
-    def _replay(self, codec: Codec) -> Any:
+    def reload(self, load: Callable[[], T]) -> T:
+        """Rebuild this step's stored result, whose type a deploy may have changed."""
         try:
-            return self.step.result(codec)
+            return load()
         except ValueError as error:
-            raise self._mismatch(f"its stored result as a type that it doesn't fit ({type(error).__name__})") from None
+            raise self.mismatch(f"its stored result as a type that it doesn't fit ({type(error).__name__})") from None
 
     async def _execute(self, body: "Callable[[Scope], Awaitable[T]]", codec: Codec) -> T:
         step, journal = self.step, self.execution.journal

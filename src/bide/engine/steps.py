@@ -83,7 +83,7 @@ def interrupt(scope: Scope, info: Any, answer: Any) -> Any:
     codec = codec_for(answer)
     scope.before_mark()
     scope.pass_mark(key := scope.next_key("?input"), ordered=True)
-    return questions.ask(scope, key, "input", info, codec.schema, codec.load)
+    return questions.ask(scope, key, "input", info, codec.schema, codec.load, digest([info]))
 
 
 class _ItemResults:
@@ -112,7 +112,9 @@ def map_items(
     collect: bool,
 ) -> Awaitable[list[Any]]:
     async def apply(index: int, scope: Scope) -> Any:
-        return _as_replayed(await scope.settle(fn(scope, items[index])), codec, f"item {index}")
+        value = await scope.settle(fn(scope, items[index]))
+        scope.check_nothing_skipped()
+        return _as_replayed(value, codec, f"item {index}")
 
     async def body(scope: Scope) -> list[Any]:
         results: list[Any] = [None] * len(items)

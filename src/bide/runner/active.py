@@ -73,7 +73,7 @@ class ActiveRuns:
     async def stop_all(self) -> None:
         while runs := self.here():
             for run in runs:
-                run._stop("now")
+                run._give_up()
             await wait_out([run._launch() for run in runs], forward=False)
         while self.threads:
             await in_thread(self.threads.pop().join, abandon=lambda thread: True)

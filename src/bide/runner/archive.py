@@ -1,6 +1,7 @@
 """Reading and managing stored runs and sessions. None of it needs the agents' code."""
 
 import asyncio
+import contextlib
 import secrets
 import time
 from collections.abc import AsyncIterator, Mapping
@@ -117,14 +118,11 @@ class Archive:
     async def abandon(self, run_id: str) -> None:
         """Close an unfinished run for good and free its session. If it is running, it stops at a safe point first."""
         check_name(run_id, "run_id")
-        run = await self.store.load(run_id)
-        if run.info.status == "running":
-            await self.cancel(run_id)
-            run = await self.store.load(run_id)
-        if run.info.status == "completed":
-            raise RunFinished(f"Run {run_id!r} is completed, so there is nothing to abandon.")
-        if run.info.status != "abandoned":
-            await self._mark(run, "abandoned")
+        while (run := await self.store.load(run_id)).info.status != "abandoned":
+            if run.info.status == "completed":
+                raise RunFinished(f"Run {run_id!r} is completed, so there is nothing to abandon.")
+            with contextlib.suppress(RunBusy):  # Somebody has just resumed it.
+                await (self.cancel(run_id) if run.info.status == "running" else self._mark(run, "abandoned"))
 
     async def prune(self, older_than: timedelta = timedelta(0)) -> int:
         """Delete the runs that were completed or abandoned at least that long ago, and return how many.
@@ -220,8 +218,7 @@ class Archive:
         if journal.stopped is None or journal.stopped.time > cutoff.timestamp() * 1000:
             return False
         unnamed = not journal.opened.named_session
-        await self.store.prune(info, remains_of(journal, self._prompts), delete_if_alone=unnamed)
-        return True
+        return await self.store.prune(info, remains_of(journal, self._prompts), delete_if_alone=unnamed)
 
 
 def _events_of(info: RunInfo, journal: Journal) -> list[StoredEvent]:

@@ -5,12 +5,13 @@ import contextlib
 import logging
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from msgspec.structs import replace
 
 from bide.engine.execution import Execution
+from bide.errors import UsageError
 from bide.events import Event, ReasoningDelta, TextDelta, ToolCallDelta, ToolDelta
 from bide.functions import resolved
 from bide.runner.projection import Projection
@@ -136,10 +137,18 @@ class Broadcast:
                 feed.put(event)
 
 
+def checked(listeners: Sequence[Listener]) -> tuple[Listener, ...]:
+    if not isinstance(listeners, Sequence) or not all(map(callable, listeners)):
+        raise UsageError(f"listeners must be a list of functions of one event, not {listeners!r:.100}.")
+    return tuple(listeners)
+
+
 async def call_listener(listener: Listener, feed: Feed) -> None:
     with contextlib.suppress(Exception):  # The run's own error is for whoever awaits the run.
         async for event in feed:
             try:
                 await resolved(listener(event))
-            except Exception:
+            except (Exception, asyncio.CancelledError):
+                if (task := asyncio.current_task()) and task.cancelling():
+                    raise
                 log.exception("A listener failed on a %s event", event.type)

@@ -1,7 +1,8 @@
 """A handle on one stretch of a run: await it, watch it or cancel it."""
 
 import asyncio
-from collections.abc import AsyncIterator, Generator, Sequence
+import contextlib
+from collections.abc import AsyncIterator, Callable, Generator, Sequence
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from bide.agents.base import Seat
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from bide.runner.opening import Opening
     from bide.runner.runner import Runner
 
+LISTENER_GRACE_SECONDS = 1
 Cancelled = Literal["cancelled", "timed_out", "finished"]
 
 
@@ -48,7 +50,7 @@ class Run:
         self._execution: Execution | None = None
         self._opened, self._saved = asyncio.Event(), asyncio.Event()
         self._stops: set[When] = set()
-        self._timed_out = False
+        self._timed_out = self._given_up = False
         self._result: Result | None = None
         self._error: BaseException | None = None
 
@@ -77,11 +79,9 @@ class Run:
         if self._saved.is_set():
             return "finished"
         self._stop(when)
-        driver = self._launch()
-        # A timer, so that the deadline holds even if this caller goes away.
+        self._launch()
         if timeout is not None:
-            timer = driver.get_loop().call_later(timeout, self._time_out)
-            driver.add_done_callback(lambda _: timer.cancel())
+            self._after(timeout, self._time_out)  # The deadline holds even if this caller goes away.
         await self._saved.wait()
         if not (self._result and self._result.status == "cancelled"):
             return "finished"
@@ -92,7 +92,7 @@ class Run:
         try:
             await asyncio.shield(driver)
         except asyncio.CancelledError:
-            self._stop("now")
+            self._give_up()
             await wait_out([driver], forward=False)
             raise
         if self._result is None:
@@ -104,6 +104,19 @@ class Run:
             self._driver = asyncio.create_task(self._drive(), name=f"bide-run-{self.run_id}")
             self._runner._active.add(self)
         return self._driver
+
+    def _give_up(self) -> None:
+        """Stop now, and give listeners only a moment to catch up."""
+        self._stop("now")
+        self._given_up = True
+        if self._saved.is_set() and self._driver and not self._driver.done():
+            self._after(LISTENER_GRACE_SECONDS, self._driver.cancel)  # It passes that on to them.
+
+    def _after(self, seconds: float, action: Callable[[], object]) -> None:
+        """Do something later, unless the run is over by then."""
+        driver = self._launch()
+        timer = driver.get_loop().call_later(seconds, action)
+        driver.add_done_callback(lambda _: timer.cancel())
 
     def _time_out(self) -> None:
         self._timed_out = self._timed_out or "now" not in self._stops
@@ -131,7 +144,10 @@ class Run:
             self._opened.set()
             self._saved.set()
             self._broadcast.close(self._error)
-            await wait_out(listening)
+            if self._given_up:
+                self._give_up()
+            with contextlib.suppress(asyncio.CancelledError):
+                await wait_out(listening)
             await self._runner._active.remove(self)
 
     async def _own(self) -> None:

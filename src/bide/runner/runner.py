@@ -14,7 +14,7 @@ from bide.errors import UsageError
 from bide.models import close_connections
 from bide.runner.active import ActiveRuns
 from bide.runner.archive import Archive
-from bide.runner.feed import Listener
+from bide.runner.feed import Listener, checked
 from bide.runner.opening import IfBusy, Resume, Start
 from bide.runner.run import Cancelled, Run
 from bide.runner.stored import Result
@@ -70,7 +70,7 @@ class Runner(Archive):
             raise UsageError(f"A runner needs an agent, not {root!r:.100}.")
         root._check_as_root()
         super().__init__(store, language=language)
-        self.root, self.listeners, self.deps, self.stream = root, tuple(listeners), deps, stream
+        self.root, self.listeners, self.deps, self.stream = root, checked(listeners), deps, stream
         self.hide_transfers, self.target = hide_transfers, target
         self._active = ActiveRuns(self.store)
 
@@ -93,7 +93,7 @@ class Runner(Archive):
         """
         run_id = secrets.token_hex(8) if run_id is None else run_id
         start = Start(self, input, run_id, session_id, user_id, {} if state is None else state, deps, if_busy)
-        return Run(self, run_id, start, (*self.listeners, *listeners))
+        return Run(self, run_id, start, self.listeners + checked(listeners))
 
     def resume(
         self,
@@ -106,7 +106,7 @@ class Runner(Archive):
     ) -> Run:
         """Continue a paused, cancelled, failed or crashed run. `answers` are by interrupt id, and stored with `by`."""
         resume = Resume(self, run_id, {} if answers is None else answers, by, deps)
-        return Run(self, run_id, resume, (*self.listeners, *listeners))
+        return Run(self, run_id, resume, self.listeners + checked(listeners))
 
     def run_sync(self, input: Any, **options: Unpack[_RunOptions]) -> Result:
         """`run`, for code that isn't async. It works in a notebook too."""
@@ -147,7 +147,7 @@ class Runner(Archive):
             except KeyboardInterrupt:
                 with contextlib.suppress(RuntimeError):  # It has just ended.
                     if run._driver:
-                        run._driver.get_loop().call_soon_threadsafe(run._stop, "now")
+                        run._driver.get_loop().call_soon_threadsafe(run._give_up)
                 raise
 
 

@@ -96,7 +96,7 @@ class Store(ABC):
 
     @abstractmethod
     async def request_stop(self, run_id: str, when: When) -> bool:
-        """Leave a request for the run's live owner, or return False if it has none. `"now"` is never replaced."""
+        """Leave a request for the run's live owner, or return False if it has none. Requests only tighten."""
 
     @abstractmethod
     async def stop_requests(self) -> dict[str, When]:
@@ -111,8 +111,11 @@ class Store(ABC):
         """Raises `SessionBusy` if one of its runs has a live owner."""
 
     @abstractmethod
-    async def prune(self, info: RunInfo, kept: bytes, *, delete_if_alone: bool) -> None:
-        """Replace a finished run by a turn with no id whose only batch is `kept`, or delete a session of one run."""
+    async def prune(self, info: RunInfo, kept: bytes, *, delete_if_alone: bool) -> bool:
+        """Replace a finished run by a turn with no id whose only batch is `kept`, or delete a session of one run.
+
+        Returns whether the run was there.
+        """
 
     async def close(self) -> None:  # noqa: B027
         """Free threads and connections. A later call opens them again."""
@@ -121,6 +124,11 @@ class Store(ABC):
 def holder_of(key: str, user_id: str | None) -> str:
     """Whose a shared key is: a user's id, or "" for the whole app."""
     return user_id or "" if key.startswith("user:") else ""
+
+
+def tightened(earlier: When | None, when: When) -> When:
+    """The request that stops a run as soon as either of these would."""
+    return when if earlier in (None, when) else "now" if "now" in (earlier, when) else "safe_point"
 
 
 def session_in_use(session_id: str) -> SessionBusy:

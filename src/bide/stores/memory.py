@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from bide.errors import RunBusy, RunExists, RunLost, RunNotFound
 from bide.events import Status
-from bide.stores.base import Batch, RunInfo, Store, StoredRun, When, holder_of, session_in_use
+from bide.stores.base import Batch, RunInfo, Store, StoredRun, When, holder_of, session_in_use, tightened
 
 
 @dataclass(slots=True)
@@ -95,8 +95,8 @@ class MemoryStore(Store):
     async def request_stop(self, run_id: str, when: When) -> bool:
         with self._lock:
             live = self._find(run_id).owner in self._live_owners
-            if live and self._stops.get(run_id) != "now":
-                self._stops[run_id] = when
+            if live:
+                self._stops[run_id] = tightened(self._stops.get(run_id), when)
             return live
 
     async def stop_requests(self) -> dict[str, When]:
@@ -114,12 +114,13 @@ class MemoryStore(Store):
                 raise session_in_use(session_id)
             self._forget(session_id)
 
-    async def prune(self, info: RunInfo, kept: bytes, *, delete_if_alone: bool) -> None:
+    async def prune(self, info: RunInfo, kept: bytes, *, delete_if_alone: bool) -> bool:
         with self._lock:
             if run := self._runs.pop(info.run_id, None):
                 run.info, run.batches = replace(run.info, run_id=""), [kept]
                 if delete_if_alone and len(self._sessions[info.session_id]) == 1:
                     self._forget(info.session_id)
+            return run is not None
 
     def _find(self, run_id: str) -> _Run:
         if run_id not in self._runs:

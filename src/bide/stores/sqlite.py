@@ -16,7 +16,7 @@ from bide.errors import RunBusy, RunExists, RunLost, RunNotFound, StoreError
 from bide.events import Status
 from bide.functions import in_thread
 from bide.stores import owners, sqlite_file
-from bide.stores.base import Batch, RunInfo, Store, StoredRun, When, holder_of, session_in_use
+from bide.stores.base import Batch, RunInfo, Store, StoredRun, When, holder_of, session_in_use, tightened
 from bide.stores.sqlite_thread import SQLiteThread
 
 _COLUMNS = "id, owner, run_id, session_id, turn, user_id, root, target, status, created"
@@ -124,7 +124,8 @@ class SQLiteStore(Store):
         def work(db: Connection) -> bool:
             live = self._info(db, _find(db, run_id)).status == "running"
             if live:
-                db.execute("UPDATE runs SET stop = ? WHERE run_id = ? AND stop IS NOT 'now'", [when, run_id])
+                (earlier,) = db.execute("SELECT stop FROM runs WHERE run_id = ?", [run_id]).fetchone()
+                db.execute("UPDATE runs SET stop = ? WHERE run_id = ?", [tightened(earlier, when), run_id])
             return live
 
         return await self._thread.submit(work, writes=True)
@@ -149,18 +150,21 @@ class SQLiteStore(Store):
 
         await self._thread.submit(work, writes=True)
 
-    async def prune(self, info: RunInfo, kept: bytes, *, delete_if_alone: bool) -> None:
-        def work(db: Connection) -> None:
-            turns = db.execute("SELECT count(*) FROM runs WHERE session_id = ?", [info.session_id]).fetchone()[0]
-            for (id,) in db.execute("SELECT id FROM runs WHERE run_id = ?", [info.run_id]).fetchall():
-                db.execute(f"DELETE FROM {_JOURNAL_OF}", [id])
-                if delete_if_alone and turns == 1:
-                    db.execute("DELETE FROM runs WHERE id = ?", [id])
-                else:
-                    db.execute("UPDATE runs SET run_id = NULL WHERE id = ?", [id])
-                    _write(db, id, info, Batch(0, kept))
+    async def prune(self, info: RunInfo, kept: bytes, *, delete_if_alone: bool) -> bool:
+        def work(db: Connection) -> bool:
+            query = "SELECT id FROM runs WHERE run_id = ? AND session_id = ? AND turn = ?"
+            if (row := db.execute(query, [info.run_id, info.session_id, info.turn]).fetchone()) is None:
+                return False
+            db.execute(f"DELETE FROM {_JOURNAL_OF}", row)
+            query = "SELECT 1 FROM runs WHERE session_id = ? AND turn > 0"
+            if delete_if_alone and not db.execute(query, [info.session_id]).fetchone():
+                db.execute("DELETE FROM runs WHERE id = ?", row)
+            else:
+                db.execute("UPDATE runs SET run_id = NULL WHERE id = ?", row)
+                _write(db, row[0], info, Batch(0, kept))
+            return True
 
-        await self._thread.submit(work, writes=True)
+        return await self._thread.submit(work, writes=True)
 
     async def backup(self, destination: str | os.PathLike[str]) -> None:
         """Copy the store to a new file while it is in use. Copying the file by other means can lose commits."""

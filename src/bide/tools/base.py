@@ -4,13 +4,15 @@ import copy
 import inspect
 import re
 from collections.abc import Awaitable, Callable
-from typing import Any, Self, TypedDict, Unpack, overload
+from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
 
 from bide.context import Context
 from bide.errors import UsageError
 from bide.functions import is_async, layers, underlying
 from bide.tools.parameters import Parameters, TypedParameters, WrittenParameters, read_docstring, split_parameters
 
+P = ParamSpec("P")
+R = TypeVar("R")
 Confirm = bool | Callable[..., bool | Awaitable[bool]]
 
 
@@ -119,7 +121,7 @@ def _first_parameter(fn: Callable[..., Any]) -> str | None:
     return next(iter(inspect.signature(fn).parameters), None)
 
 
-class _FunctionTool(Tool):
+class _FunctionTool(Tool, Generic[P, R]):
     def __init__(self, fn: Callable[..., Any], name: str | None, description: str | None, options: Any) -> None:
         if unknown := set(options) - {"schema", *_OPTIONS}:
             raise UsageError(f"Unknown tool option: {', '.join(sorted(unknown))}.")
@@ -136,10 +138,11 @@ class _FunctionTool(Tool):
         if _first_parameter(fn) != "self":
             self.prepare()
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.run(*args, **kwargs)
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        result: R = self.run(*args, **kwargs)
+        return result
 
-    def __get__(self, instance: object, owner: type) -> Self:
+    def __get__(self, instance: object, owner: type) -> "_FunctionTool[..., R]":
         """A decorated method gives a tool for each instance."""
         if instance is None or self._invoker:
             return self
@@ -154,12 +157,12 @@ class _FunctionTool(Tool):
 
 @overload
 def tool(
-    fn: Callable[..., Any], /, *, name: str | None = ..., description: str | None = ..., **options: Unpack[ToolOptions]
-) -> _FunctionTool: ...
+    fn: Callable[P, R], /, *, name: str | None = ..., description: str | None = ..., **options: Unpack[ToolOptions]
+) -> _FunctionTool[P, R]: ...
 @overload
 def tool(
     *, name: str | None = ..., description: str | None = ..., **options: Unpack[ToolOptions]
-) -> Callable[[Callable[..., Any]], _FunctionTool]: ...
+) -> Callable[[Callable[P, R]], _FunctionTool[P, R]]: ...
 def tool(
     fn: Callable[..., Any] | None = None,
     /,

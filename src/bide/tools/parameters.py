@@ -28,6 +28,7 @@ _SIGNATURE_SECTIONS = re.compile(
 
 class Parameters(Protocol):
     schema: dict[str, Any]
+    vary: bool  # A default comes from a factory, so validating again may give other values.
 
     def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """The values for the function, defaults filled in. Raises `ValueError`."""
@@ -97,6 +98,7 @@ class TypedParameters:
         try:
             self._adapter: TypeAdapter[dict[str, Any]] = TypeAdapter(configure(TypedDict("Arguments", fields)))  # type: ignore[operator]
             self.schema = _untitled_schema(self._adapter)
+            self.vary = "'default_factory'" in repr(self._adapter.core_schema)
         except PydanticUserError as error:
             reason = str(error).splitlines()[0].split(". ")[0]
             raise UsageError(f"Tool {tool!r} has a parameter that JSON can't describe: {reason}.") from None
@@ -104,8 +106,8 @@ class TypedParameters:
     def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
         values: dict[str, Any] = self._adapter.validator.validate_json(encode(arguments))
         if "$defs" in self.schema:  # Nested models have their own configuration, which lets NaN in.
-            for name, value in self._adapter.dump_python(values, warnings=False).items():
-                if _holds_nan(value):
+            for name, value in self._adapter.dump_python(values, exclude_defaults=True, warnings=False).items():
+                if _is_unbounded(value):
                     raise ValueError(f"{name}: Input should be a finite number")
         return values
 
@@ -128,10 +130,10 @@ class TypedParameters:
         return self._adapter.dump_python(values, mode="json", by_alias=True, round_trip=True, warnings=False)
 
 
-def _holds_nan(value: Any) -> bool:
+def _is_unbounded(value: Any) -> bool:
     if isinstance(value, dict | list | tuple | set | frozenset):
-        return any(map(_holds_nan, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, float) and math.isnan(value)
+        return any(map(_is_unbounded, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, float) and not math.isfinite(value)
 
 
 def _overlay(full: Any, sent: Any) -> Any:
@@ -176,7 +178,7 @@ class WrittenParameters:
         check_schema(schema, f"tool {tool!r}")
         if schema.get("type", "object") != "object":
             raise UsageError(f"The schema of tool {tool!r} must describe an object.")
-        self.schema, self._validator = schema, validator_for(schema)
+        self.schema, self._validator, self.vary = schema, validator_for(schema), False
         properties, (parameters, contexts) = schema.get("properties", {}), split_parameters(fn)
         named = [name for name, parameter in parameters.items() if parameter.kind != parameter.VAR_KEYWORD]
         self.dict_parameter = named[0] if len(parameters) == len(named) == 1 and named[0] not in properties else None
