@@ -1,5 +1,6 @@
 """The other tests here can fail: each of these breaks the engine on purpose, and sees one of them notice."""
 
+import asyncio
 from collections.abc import Callable
 from typing import Any
 
@@ -12,17 +13,26 @@ from bide.engine.journal import Journal
 from bide.engine.records import Attempted, Read, Record, Wrote
 from bide.stores import Batch, RunInfo
 from bide.values import encode
+from tests.promises.shapes import Call, Node, Op
 from tests.promises.test_lost_owner import check_a_lost_owner_is_fenced_off
-from tests.promises.test_random_trees import prove, some_crashes
+from tests.promises.test_random_trees import compare, every_crash
+
+# Random trees catch all these faults too, but each by whichever symptom comes first.
+BUYER = Node("model", turns=((Call("async", finish="effect"),),))
+CLERK = Node("custom", body=tuple(map(Op, ["read", "set", "append", "step", "update", "ask", "step"])))
 
 
-def crash_random_trees() -> None:
-    prove(200, some_crashes, shrink=False)  # It stops at the first tree that fails.
+def crash_at_every_commit() -> None:
+    assert asyncio.run(compare(Node("sequential", (BUYER, CLERK)), 0, [every_crash]))
 
 
 def never_store(monkeypatch: pytest.MonkeyPatch, is_lost: Callable[[Record], bool]) -> None:
     """The live run still knows these records, so only a resume can tell."""
     monkeypatch.setattr(execution, "encode", lambda records: encode([each for each in records if not is_lost(each)]))
+
+
+def test_the_unbroken_engine_passes() -> None:
+    crash_at_every_commit()
 
 
 async def test_skipping_the_owner_check_is_noticed(store: Store, monkeypatch: pytest.MonkeyPatch) -> None:
@@ -46,7 +56,7 @@ def test_not_storing_that_an_effect_began_is_noticed(monkeypatch: pytest.MonkeyP
     never_store(monkeypatch, lambda record: isinstance(record, Attempted))
 
     with pytest.raises(AssertionError, match="took effect twice"):
-        crash_random_trees()
+        crash_at_every_commit()
 
 
 def test_asking_the_model_again_on_resume_is_noticed(monkeypatch: pytest.MonkeyPatch) -> None:
@@ -61,21 +71,21 @@ def test_asking_the_model_again_on_resume_is_noticed(monkeypatch: pytest.MonkeyP
     monkeypatch.setattr(Execution, "__init__", forgetting_replies)
 
     with pytest.raises(AssertionError, match="had finished, and ran again"):
-        crash_random_trees()
+        crash_at_every_commit()
 
 
 def test_dropping_a_state_write_is_noticed(monkeypatch: pytest.MonkeyPatch) -> None:
     never_store(monkeypatch, lambda record: isinstance(record, Wrote) and record.key == "count")
 
-    with pytest.raises(AssertionError, match=r"the state changed|the stored result differs"):
-        crash_random_trees()
+    with pytest.raises(AssertionError, match="the stored result differs"):
+        crash_at_every_commit()
 
 
 def test_not_storing_what_was_read_is_noticed(monkeypatch: pytest.MonkeyPatch) -> None:
     never_store(monkeypatch, lambda record: isinstance(record, Read))
 
-    with pytest.raises((AssertionError, ReplayMismatch), match=r"now asks for|changed|never ends"):
-        crash_random_trees()
+    with pytest.raises(ReplayMismatch, match="now asks for"):
+        crash_at_every_commit()
 
 
 def test_applying_replayed_writes_again_is_noticed(monkeypatch: pytest.MonkeyPatch) -> None:
@@ -87,5 +97,5 @@ def test_applying_replayed_writes_again_is_noticed(monkeypatch: pytest.MonkeyPat
 
     monkeypatch.setattr(Journal, "__init__", forgetting_who_wrote)
 
-    with pytest.raises(AssertionError, match="changed"):
-        crash_random_trees()
+    with pytest.raises(AssertionError, match="the state changed"):
+        crash_at_every_commit()

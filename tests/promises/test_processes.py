@@ -63,28 +63,27 @@ async def finished_in(folder: Path, agent: str) -> Result:
 
 async def test_a_run_killed_at_random_moments_has_each_effect_exactly_once(workers: Workers, tmp_path: Path) -> None:
     unbroken = await finished_in(tmp_path / "unbroken", "office")
-    chance, ledger, statuses = random.Random(0), Ledger(tmp_path), list[str]()
+    effects = Ledger(tmp_path / "unbroken").read()
+    chance, ledger, statuses = random.Random(0), Ledger(tmp_path), set[str]()
 
-    async with runner_in(tmp_path, "office") as runner:
-        while "completed" not in statuses:
-            process, effects = await workers.start(tmp_path, "office", "finish"), len(ledger.read())
+    async with runner_in(tmp_path, "office") as runner, asyncio.timeout(300):
+        while (done := len(ledger.read())) < len(effects):
+            process = await workers.start(tmp_path, "office", "finish")
             process.stdin.write(b"\n")
             # Counting effects first keeps the number of kills about the same on a fast machine and a slow one.
-            wanted = effects + chance.randint(1, 6)
-            async with asyncio.timeout(60):
-                while len(ledger.read()) < wanted and process.returncode is None:
-                    await asyncio.sleep(0.001)
+            wanted = min(done + chance.randint(1, 6), len(effects))
+            while len(ledger.read()) < wanted:
+                assert process.returncode is None
+                await asyncio.sleep(0.001)
             await asyncio.sleep(chance.uniform(0, 0.005))
-            if process.returncode is None:
-                process.kill()
-            await process.communicate()
-            assert process.returncode in (0, -signal.SIGKILL)
-            statuses.append((result := await runner.get(RUN_ID)).status)
+            process.kill()
+            assert await process.wait() == -signal.SIGKILL
+            statuses.add((await runner.get(RUN_ID)).status)
+    result = await finished_in(tmp_path, "office")
 
-    assert "crashed" in statuses
-    assert "running" not in statuses, "a dead owner is noticed at once"
-    assert Counter(ledger.read()) == Counter(set(Ledger(tmp_path / "unbroken").read()))
-    assert len(ledger.read()) == 61
+    assert statuses - {"paused", "completed"} == {"crashed"}, "a dead owner is noticed at once"
+    assert len(set(effects)) == 61
+    assert sorted(ledger.read()) == sorted(set(effects))
     assert (result.output, result.messages) == (unbroken.output, unbroken.messages)
     assert sorted(result.state["shipped"]) == sorted(f"parcel{number}" for number in range(20))
 

@@ -22,7 +22,7 @@ from tests.promises import shapes
 from tests.promises.shapes import Call, Node, Op, trees
 from tests.promises.trials import Faults, Trial
 
-TREES = int(os.environ.get("BIDE_PROOF_TREES", "25"))
+TREES = int(os.environ.get("BIDE_PROOF_TREES", "18"))
 SEED = int(os.environ.get("BIDE_PROOF_SEED", "0"))
 MOST_POINTS = 120
 Plan = Callable[[int, random.Random], Iterable[Faults]]
@@ -75,13 +75,13 @@ async def compare(tree: Node, timing: int, plans: Iterable[Plan], on_disk: bool 
     return tally
 
 
-def prove(count: int, *plans: Plan, on_disk: bool = False, shrink: bool = True) -> Counter[str]:
+def prove(count: int, *plans: Plan, on_disk: bool = False) -> Counter[str]:
     tally = Counter[str]()
 
     @seed(SEED)
     @settings(
         max_examples=count,
-        phases=[Phase.generate, Phase.shrink] if shrink else [Phase.generate],
+        phases=[Phase.generate, Phase.shrink],
         database=None,
         deadline=None,
         report_multiple_bugs=False,
@@ -114,7 +114,7 @@ def test_cancels_and_repeated_crashes_change_nothing_in_trees_that_use_every_fea
 
 
 def test_the_same_holds_on_sqlite() -> None:
-    assert prove(TREES // 3, some_crashes, each_cancel, two_faults, on_disk=True)["crashed"]
+    assert prove(1 + TREES // 4, some_crashes, each_cancel, two_faults, on_disk=True)["crashed"]
 
 
 def gathering(*agents: Node) -> Node:

@@ -14,7 +14,7 @@ from tests.promises.world import Flaky, World, tag_of
 from tests.support import Crash
 
 RUN_ID = "trial"
-MOST_RESUMES = 300
+MOST_RESUMES = 200
 Faults = dict[int, str]
 """By point: "crash", or the `when` of a cancel. Point 2n is just before the n-th write, and 2n + 1 just after it."""
 

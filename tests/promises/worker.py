@@ -141,4 +141,6 @@ async def main(folder: str, name: str, action: str, argument: str = "") -> str:
 
 
 if __name__ == "__main__":
-    print(asyncio.run(main(*sys.argv[1:])))
+    print(ending := asyncio.run(main(*sys.argv[1:])))
+    if ending == "completed":
+        sys.stdin.read()  # A test that means to kill it must find it alive.
