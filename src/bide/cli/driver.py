@@ -17,7 +17,6 @@ from bide.cli import pauses, targets
 from bide.cli.invocation import CANCELLED, FAILED, PAUSED, Invocation
 from bide.cli.progress import Progress
 from bide.cli.screen import as_text
-from bide.runner import Archive
 from bide.stores import MemoryStore
 
 GRACE_SECONDS = 2.0
@@ -48,7 +47,7 @@ class Driver:
         agent, found_at = targets.load(target)
         if call.target or not store.is_local:
             call.target = found_at
-        call.archive = self._runner = Runner(agent, store=store, target=found_at)
+        self._runner = Runner(agent, store=store, target=found_at)
         self._call, self._screen, self._by = call, call.screen, by or login_name()
 
     def start(self, prompt: str | None, **options: Any) -> int:
@@ -92,7 +91,7 @@ class Driver:
                 await self._report_failure(run.run_id, error)
                 return None
         if not isinstance(result.output, str | None):  # As it is stored, whatever its Python type.
-            result = await Archive(self._call.store).get(run.run_id)
+            result = await self._call.archive.get(run.run_id)
         if not progress.finish(result.output) and result.output is not None and not self._call.json:
             self._screen.say(as_text(result.output).removesuffix("\n"))
         return result
@@ -135,7 +134,7 @@ class Driver:
         elif result.status == "cancelled":
             self._screen.say(self._how_to_resume(result.run_id, "was stopped"))
         elif result.status == "paused":
-            pauses.present_with_commands(self._call, result)
+            pauses.present_with_commands(self._call, result, shown=int(self._call.can_ask))
             self._screen.say(f"\nRun {result.run_id} is paused.", self._lost or "")
         return {"completed": 0, "paused": PAUSED, "cancelled": CANCELLED}[result.status]
 

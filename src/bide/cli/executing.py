@@ -48,8 +48,9 @@ def run(call: Invocation, target: str, prompt: str | None, **options: Any) -> in
     """
     driver = Driver(call, target)
     if prompt is None or prompt == "-":
-        prompt = (call.screen.read("> ") if call.can_ask else _piped_text()).rstrip("\n") or None
-    return driver.start(prompt, **options)
+        is_piped = sys.stdin and not sys.stdin.isatty()
+        prompt = _decoded(sys.stdin.buffer.read()) if is_piped else call.screen.read("> ") if call.can_ask else None
+    return driver.start(prompt or None, **options)
 
 
 @command
@@ -82,7 +83,7 @@ def chat(call: Invocation, target: str, session_id: str | None, user_id: str | N
 
 def _messages(call: Invocation) -> Iterator[str]:
     if not call.can_ask:
-        yield from (line.rstrip("\r\n") for line in sys.stdin or ())
+        yield from (_decoded(line) for line in (sys.stdin.buffer if sys.stdin else ()))
         return
     with contextlib.suppress(EOFError):
         while True:
@@ -91,10 +92,9 @@ def _messages(call: Invocation) -> Iterator[str]:
     call.screen.end_line()
 
 
-def _piped_text() -> str:
-    data = sys.stdin.buffer.read() if sys.stdin and not sys.stdin.isatty() else b""
+def _decoded(data: bytes) -> str:
     try:
-        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
+        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").rstrip("\n")
     except UnicodeDecodeError as error:
         raise click.UsageError(
             f"The piped prompt is not UTF-8 (byte {error.start}). Convert it, as with iconv."
@@ -109,7 +109,7 @@ def _piped_text() -> str:
     "--edit", metavar="KEY=VALUE", multiple=True, callback=assignments, help="With --approve, change an argument."
 )
 @click.option("--reject", metavar="WHY", help="Don't run the call. The model is told why.")
-@click.option("--answer", metavar="JSON", help="Answer a question. Text needs no JSON quotes.")
+@click.option("--answer", metavar="JSON", help="Answer a question. What isn't JSON is taken as text.")
 @click.option("--rerun", is_flag=True, help="The call with an unknown outcome had no effect: run it again.")
 @click.option("--outcome", metavar="JSON", help="The call with an unknown outcome took effect, with this result.")
 @click.option("--by", metavar="NAME", help="Who answers. Default: your login name.")
@@ -132,7 +132,7 @@ def resume(
     """
     edits = flags.pop("edit")
     given = {name: value for name, value in flags.items() if value is not None and value is not False}
-    if len(given) > 1 or (interrupt_id and not given):
+    if len(given) > 1 or (interrupt_id is not None and not given):
         raise click.UsageError("Give one of --approve, --reject, --answer, --rerun and --outcome.")
     if edits and "approve" not in given:
         raise click.UsageError("--edit goes with --approve.")
@@ -188,7 +188,7 @@ def _answer(interrupt: Interrupt, name: str, text: Any, edits: dict[str, Any]) -
 @click.option("--model", envvar="BIDE_MODEL", metavar="MODEL", help="Such as openai:gpt-5. Default: BIDE_MODEL.")
 @click.option("--reject", is_flag=True, help="Reject the purchase, without asking.")
 def demo(call: Invocation, request: str | None, model: str | None, reject: bool) -> int:
-    """Watch an approval outlive its process. Needs no API key.
+    """Watch an approval outlive its process, with no API key.
 
     One process assesses a purchase, pauses for approval and exits. A second resumes it from SQLite. With no model it
     replays a recording of a real one; with a model it takes any REQUEST. Without --store, the store is temporary.

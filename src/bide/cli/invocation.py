@@ -1,6 +1,7 @@
 """What all commands share: their options, their event loop and their exit statuses."""
 
 import asyncio
+import contextlib
 import shlex
 import sys
 from collections.abc import Callable, Coroutine
@@ -11,8 +12,10 @@ import click
 import msgspec
 
 from bide.cli.screen import Screen
+from bide.models import close_connections
 from bide.runner import Archive
 from bide.stores import RunInfo, SQLiteStore, Store, open_store
+from bide.values import check_name
 
 T = TypeVar("T")
 FAILED, MISUSED, PAUSED, CANCELLED = 1, 2, 3, 130
@@ -32,7 +35,7 @@ class Invocation:
     def store(self) -> Store:
         return open_store(self.store_url)
 
-    @cached_property
+    @property
     def archive(self) -> Archive:
         return Archive(self.store)
 
@@ -48,6 +51,7 @@ class Invocation:
         return self._loop.run(work)
 
     def info(self, run_id: str) -> RunInfo:
+        check_name(run_id, "run_id")
         return self.wait(self.store.load(run_id)).info
 
     def command(self, name: str, argument: str, *options: str) -> str:
@@ -61,10 +65,10 @@ class Invocation:
         return shlex.join(["bide", name, *words])
 
     def close(self) -> None:
-        with self._loop:
+        """Closing a `Runner` would also wait for sync tools that timed out, which may never return."""
+        with self._loop, contextlib.suppress(KeyboardInterrupt):
             self.screen.stop_spinner()
-            if "archive" in vars(self):
-                self.wait(self.archive.close())
+            self.wait(close_connections())
             if "store" in vars(self):
                 self.wait(self.store.close())
 

@@ -67,6 +67,8 @@ def show(call: Invocation, run_id: str) -> None:
     if call.json:
         return call.screen.json(result)
     tree.draw(call.screen, call.info(run_id), result, call.wait(read_events()))
+    if result.error:
+        call.screen.say("\n", (result.error, "red"))
     if result.output is not None:
         call.screen.say("\n", as_text(result.output))
     pauses.present_with_commands(call, result)

@@ -31,9 +31,11 @@ def present(screen: Screen, interrupt: Interrupt) -> None:
         screen.say(("│ ", "yellow"), line)
 
 
-def present_with_commands(call: Invocation, result: Result) -> None:
-    for interrupt in result.interrupts:
-        present(call.screen, interrupt)
+def present_with_commands(call: Invocation, result: Result, shown: int = 0) -> None:
+    """The first `shown` interrupts are on the screen already."""
+    for index, interrupt in enumerate(result.interrupts):
+        if index >= shown:
+            present(call.screen, interrupt)
         for options in OPTIONS[interrupt.kind]:
             call.screen.say("  ", call.command("resume", result.run_id, "--id", interrupt.id, *options))
 

@@ -38,9 +38,8 @@ class Progress:
             case e.ToolStart():
                 self._line((f"  → {call_of(event.call)}", "cyan"))
             case e.ToolEnd(result=result) if result:
-                self._line(
-                    (f"  ← {name_of(result.name)}: {brief(result.text)}", "yellow" if result.is_error else "dim")
-                )
+                line = brief(f"{name_of(result.name)}: {result.text}", 110)
+                self._line((f"  ← {line}", "yellow" if result.is_error else "dim"))
             case e.Custom():
                 self._line((f"  · {brief(event.data)}", "dim"))
         if self._streams and not self._timer:

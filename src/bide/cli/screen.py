@@ -1,6 +1,7 @@
 """Everything the command line prints goes through here, so that no text can steer the terminal."""
 
 import contextlib
+import io
 import json
 import logging
 import os
@@ -49,7 +50,7 @@ def as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def brief(value: Any, width: int = 100) -> str:
+def brief(value: Any, width: int = 80) -> str:
     """The start of a value, on one line."""
     whole = as_text(value)
     text = " ".join(whole[: width * 4].split())
@@ -88,8 +89,11 @@ def describe(error: BaseException) -> str:
 class Screen:
     """Results go to standard output. Progress and errors go to standard error."""
 
+    out: TextIO
+    err: TextIO
+
     def __init__(self) -> None:
-        self.out, self.err = sys.stdout, sys.stderr
+        self.out, self.err = (stream or io.TextIOWrapper(io.BytesIO()) for stream in (sys.stdout, sys.stderr))
         self.tracebacks = False
         self._line_is_open = False
         self._spinner: Status | None = None

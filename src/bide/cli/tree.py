@@ -1,6 +1,7 @@
 """A stored run, drawn as a tree."""
 
 import re
+import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -14,10 +15,11 @@ from bide.stores import RunInfo
 
 @dataclass
 class _Node:
-    label: list[Part]
+    label: str
+    style: str = ""
     started: float | None = None  # Only a step has times.
     ended: float | None = None
-    details: list[Part] = field(default_factory=list)
+    tokens: str = ""
     children: "list[_Node]" = field(default_factory=list)
 
 
@@ -33,12 +35,12 @@ def draw(screen: Screen, info: RunInfo, result: Result, events: list[e.StoredEve
     screen.say((info.run_id, "bold"), "  ", status, f"  {_duration(tree.clock)}  {_tokens(result.usage)}")
     user = f", user {info.user_id}" if info.user_id else ""
     screen.say((f"started {local_time(info.created)}, session {info.session_id}{user}", "dim"))
-    screen.write(*_lines(tree.nodes[""]))
+    screen.write(*_lines(tree.nodes[""], shutil.get_terminal_size().columns if screen.out.isatty() else 10**6))
 
 
 class _Tree:
     def __init__(self) -> None:
-        self.nodes = {"": _Node([])}
+        self.nodes = {"": _Node("")}
         self.clock = 0.0  # Seconds of running, so that a day's wait for a person is no part of a step's time.
         self._last: datetime | None = None
 
@@ -49,43 +51,43 @@ class _Tree:
         node = self._node_at(event.address)
         match event:
             case e.AgentStart():
-                self._start(node, (event.agent, "bold"), "" if event.input is None else f"  {brief(event.input)}")
+                self._start(node, event.agent + ("" if event.input is None else f": {brief(event.input)}"), "bold")
             case e.ModelStart():
                 self._start(node, "model")
             case e.ToolStart():
-                self._start(node, (call_of(event.call), "cyan"))
+                self._start(node, call_of(event.call), "cyan")
             case e.StepStart():
                 self._start(node, f"step {event.name}")
             case e.MessageEvent() if event.message.text:
-                node.children.append(_Node([brief(event.message.text)]))
+                node.children.append(_Node(brief(event.message.text)))
             case e.AgentEnd() | e.ModelEnd() | e.ToolEnd() | e.StepEnd():
                 self._end(node, event)
-            case _ if label := _remark(event):
-                node.children.append(_Node([label]))
+            case _ if remark := _remark(event):
+                node.children.append(_Node(*remark))
 
     def _node_at(self, address: str) -> _Node:
         """A map and its items have no events of their own, so a node is made for each part of an address."""
         if address not in self.nodes:
             *ancestors, key = re.split(r"(?<=\d)/", address)  # Each part ends in a count, and a name may hold a slash.
-            self.nodes[address] = _Node([key.replace(":", " ")])
+            self.nodes[address] = _Node(key.replace(":", " "))
             self._node_at("/".join(ancestors)).children.append(self.nodes[address])
         return self.nodes[address]
 
-    def _start(self, node: _Node, *label: Part) -> None:
-        node.label, node.started = list(label), self.clock
+    def _start(self, node: _Node, label: str, style: str = "") -> None:
+        node.label, node.style, node.started = label, style, self.clock
 
     def _end(self, node: _Node, event: e.AgentEnd | e.ModelEnd | e.ToolEnd | e.StepEnd) -> None:
         node.ended = self.clock
         if event.error:
-            node.children.append(_Node([(brief(event.error, 300), "red")]))
+            node.children.append(_Node(brief(event.error, 300), "red"))
         elif isinstance(event, e.ModelEnd):
-            node.details = [(f"  {_tokens(event.usage)}", "dim")]
+            node.tokens = f"  {_tokens(event.usage)}"
         elif not isinstance(event, e.AgentEnd):
             output = event.output if isinstance(event, e.StepEnd) else event.result and event.result.text
-            node.children.append(_Node([f"← {brief(output)}"]))
+            node.children.append(_Node(f"← {brief(output)}"))
 
 
-def _remark(event: e.StoredEvent) -> Part | None:
+def _remark(event: e.StoredEvent) -> tuple[str, str] | None:
     match event:
         case e.StateChanged(change="delete"):
             return f"state {name_of(event.key)} deleted", "magenta"
@@ -98,27 +100,27 @@ def _remark(event: e.StoredEvent) -> Part | None:
             by = f" by {event.by}" if event.by else ""
             return f"answered{by} at {local_time(event.time)}: {brief(event.answer)}", "green"
         case e.Transfer():
-            return f"transfer to {event.target}"
+            return f"transfer to {event.target}", ""
         case e.Custom():
-            return f"emitted {brief(event.data)}"
+            return f"emitted {brief(event.data)}", ""
         case e.RunStart(resumed=True):
             return f"resumed at {local_time(event.time)}", "dim"
         case e.RunEnd():
-            error = f": {brief(event.error, 300)}" if event.error else ""
-            return f"{event.status} at {local_time(event.time)}{error}", "dim"
+            return f"{event.status} at {local_time(event.time)}", "dim"
     return None
 
 
-def _lines(root: _Node) -> Iterator[Part]:
+def _lines(root: _Node, width: int) -> Iterator[Part]:
     """Without recursion, since agents may nest deeper than Python does."""
     waiting = [(root, "", "")]
     while waiting:
         node, branch, indent = waiting.pop()
         if node is not root:
-            yield from ((branch, "dim"), *node.label)
+            details = node.tokens
             if node.started is not None:
-                yield "  " + ("unfinished" if node.ended is None else _duration(node.ended - node.started)), "dim"
-            yield from (*node.details, "\n")
+                details = f"  {'unfinished' if node.ended is None else _duration(node.ended - node.started)}{details}"
+            label = brief(node.label, max(width - len(branch) - len(details) - 1, 30))
+            yield from ((branch, "dim"), (label, node.style), (details, "dim"), "\n")
         for index, child in enumerate(reversed(node.children)):
             waiting.append((child, indent + ("├─ " if index else "└─ "), indent + ("│  " if index else "   ")))
 

@@ -3,6 +3,7 @@
 import os
 import secrets
 import shlex
+import signal
 import subprocess
 import sys
 import tempfile
@@ -26,6 +27,8 @@ def tour(call: Invocation, request: str | None, model: str | None, reject: bool)
         resolve_model(model)
     elif request not in (None, REQUEST):
         raise click.UsageError(f"The recording only knows {REQUEST!r} For another request, give --model or BIDE_MODEL.")
+    if hasattr(signal, "SIGHUP"):  # Closing the terminal must leave nothing behind either.
+        signal.signal(signal.SIGHUP, lambda *_: signal.raise_signal(signal.SIGTERM))
     with tempfile.TemporaryDirectory(prefix="bide-demo-") as folder:
         demo = _Tour(call, Path(folder), model, reject)
         try:
