@@ -13,6 +13,7 @@ from bide.agents.payloads import AGENT_OUTCOME, ENTRY, AgentOutcome, Entry, Inpu
 from bide.agents.prompts import Prompts
 from bide.agents.routing import check_resumable
 from bide.context import Actions, Context
+from bide.engine.journal import Step
 from bide.engine.scope import Scope
 from bide.engine.steps import committed
 from bide.errors import ReplayMismatch, TooManyTransfers, UsageError
@@ -50,7 +51,8 @@ class Visit:
 
     scope: Scope
     latest: Output | None = None  # If the agent returns its latest child's output, that keeps its type.
-    exit = break_loop = is_loop = False
+    exit: Step | None = None  # The child that has ended the run.
+    break_loop = is_loop = False
     answered = True  # Its output is an answer of its own, fit for `output_key`.
 
     def __init__(self, caller: "Visit | None", scope: Scope, seat: Seat, entry: Entry, input: Input) -> None:
@@ -100,14 +102,15 @@ class Visit:
     def adopt(self, child: "Visit", outcome: AgentOutcome) -> Any:
         """Return a child's output, and take over its exit or loop exit."""
         output = child.load(outcome)
-        if not self.exit:
+        # Of gathered children that exit, the first called counts, whichever ended first.
+        if self.exit is None or (outcome.exit and child.scope.step.id < self.exit.id):
+            self.exit = child.scope.step if outcome.exit else None
             if child.seat.parent:
                 self.latest = Output(output, outcome.source, outcome.output)
             elif outcome.exit:  # A replay can find the agent whose type an output has only within the tree.
                 self.latest = Output(decode(outcome.output), "", outcome.output)
             else:
                 self.latest = Output(output, self.seat.agent.name, outcome.output)
-        self.exit |= outcome.exit
         self.break_loop |= outcome.break_loop
         return output
 
@@ -125,6 +128,9 @@ class Visit:
                 await scope.execution.commit()  # Users' code may take long, and what came before is not stored yet.
             ctx: Context[Any] = Context(scope, self)
             output = await scope.settle(self._run_code(ctx))
+            if self.exit and self.latest:
+                scope.raise_error_beside(self.exit)
+                output = self.latest.value
             return await self._conclude(output, ctx._actions or Actions())
         except Exception as error:
             if not any(note.startswith(AGENT_NOTE) for note in getattr(error, "__notes__", ())):
@@ -133,15 +139,14 @@ class Visit:
 
     async def _run_code(self, ctx: Context[Any]) -> Any:
         with contextlib.suppress(_Exit):
-            output = await self.seat.agent.run(ctx, self.seat.agent._load_input(self.input))
-        return self.latest.value if self.exit and self.latest else output
+            return await self.seat.agent.run(ctx, self.seat.agent._load_input(self.input))
 
     async def _conclude(self, output: Any, actions: Actions) -> AgentOutcome:
         agent = self.seat.agent
         passed_on = self.latest if self.latest and self.latest.value is output else None
         source = passed_on.source if passed_on and (self.exit or agent._output_codec is PLAIN) else agent.name
         raw = Raw(self.seat.codec_of(source).dump(output, f"The output of {agent.name!r}"))
-        exit, break_loop = self.exit or actions.exit, self.break_loop or actions.break_loop
+        exit, break_loop = bool(self.exit) or actions.exit, self.break_loop or actions.break_loop
         if agent.output_key and self.answered:
             self.scope.state[agent.output_key] = decode(raw)
         # Called as a tool, an agent is alone in its tree and has nobody to hand over to.

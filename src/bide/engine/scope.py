@@ -236,6 +236,12 @@ class Scope:
     def fail(self, error: Exception) -> None:
         self.execution.journal.add(Failed(self.step.id, now(), failures.store(error), self._causes(error)))
 
+    def raise_error_beside(self, child: Step) -> None:
+        """Raise the error of a sibling that failed after this child had started, if any."""
+        for error, step in sorted(self._raised, key=lambda raised: raised[1].id):
+            if (step.ended_before or 0) > child.id:
+                raise error
+
     def _causes(self, error: BaseException) -> list[int]:
         """The child whose error this is or wraps, and those that failed while it ran."""
         chain = [error]
