@@ -78,11 +78,13 @@ class Visit:
         """`ctx.run`. The address is taken here, not at the await."""
         child = self.child(scope, agent, input)
 
+        async def run() -> Any:
+            outcome = await child.run()
+            # An exit goes no further than a tool, step or item.
+            return self.adopt(child, outcome) if scope is self.scope else child.load(outcome)
+
         async def finish() -> Any:
-            outcome = await committed(child.scope, child._perform, AGENT_OUTCOME)
-            if scope is not self.scope:  # An exit goes no further than a tool, step or item.
-                return child.load(outcome)
-            output = self.adopt(child, outcome)
+            output = await committed(child.scope, run)
             self.check_not_exiting()
             return output
 

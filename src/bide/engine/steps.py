@@ -2,9 +2,9 @@
 
 import asyncio
 import contextlib
-import functools
 import random
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 from msgspec import Raw
@@ -35,10 +35,10 @@ def own_line(scope: Scope) -> Scope:
     return scope
 
 
-async def committed(scope: Scope, body: Callable[[Scope], Awaitable[T]], codec: Codec) -> T:
+async def committed(scope: Scope, run: Callable[[], Awaitable[T]]) -> T:
     """Run a step for users' code, which sees its result or its error only once that is stored."""
     try:
-        result = await scope.run(body, codec)
+        result = await run()
     except Exception:
         await scope.execution.commit()
         raise
@@ -57,7 +57,7 @@ def call(parent: Scope, name: str, fn: Callable[..., Any], args: Sequence[Any], 
     storable = [None if arg is parent.execution.environment.deps else arg for arg in args]
 
     async def effect() -> Any:
-        bound = functools.partial(fn, *args)
+        bound = partial(fn, *args)
         value = await resolved(bound() if is_async(fn) else await in_thread(bound))
         try:
             parent.save_state()  # The function may have changed a value that its caller had read.
@@ -71,7 +71,8 @@ def call(parent: Scope, name: str, fn: Callable[..., Any], args: Sequence[Any], 
         return await questions.attempt(scope, effect, codec)
 
     parent.safe_point()
-    return committed(parent.child("step", name, digest=digest(storable), ordered=True), body, codec)
+    scope = parent.child("step", name, digest=digest(storable), ordered=True)
+    return committed(scope, lambda: scope.run(body, codec))
 
 
 def _as_replayed(value: Any, codec: Codec, name: str) -> Any:
@@ -124,7 +125,7 @@ def map_items(
             for index, item in waiting:
                 scope.safe_point()
                 try:
-                    results[index] = await committed(item, functools.partial(apply, index), codec)
+                    results[index] = await committed(item, partial(item.run, partial(apply, index), codec))
                 except Pause:
                     await scope.execution.commit()  # It has paused the map too, but the other items go on.
                 except Exception as error:
@@ -136,7 +137,7 @@ def map_items(
         return results
 
     scope = parent.child("map", "map", digest=digest(items), ordered=True)
-    return committed(scope, body, _ItemResults(scope.step, codec))
+    return committed(scope, lambda: scope.run(body, _ItemResults(scope.step, codec)))
 
 
 def update(parent: Scope, key: str, fn: Callable[[Any], Any], default: Any) -> Awaitable[Any]:
@@ -160,4 +161,4 @@ def update(parent: Scope, key: str, fn: Callable[[Any], Any], default: Any) -> A
 
     shared = is_shared(key)
     scope = parent.child("swap" if shared else "update", key, ordered=True)
-    return committed(scope, in_store if shared else in_run, PLAIN)
+    return committed(scope, lambda: scope.run(in_store if shared else in_run, PLAIN))
