@@ -141,7 +141,9 @@ async def test_sessions_are_listed_and_deleted(store: Store) -> None:
     with pytest.raises(SessionBusy):
         await store.delete_session("s")
     await store.release(3)
-    await store.delete_session("s")
+    with pytest.raises(SessionBusy):
+        await store.delete_session("s", turns=1)
+    await store.delete_session("s", turns=2)
     assert (await ids(store), await store.load_session("s")) == ([], [])
 
 

@@ -15,7 +15,6 @@ from bide.cli.screen import Screen
 from bide.models import close_connections
 from bide.runner import Archive
 from bide.stores import RunInfo, SQLiteStore, Store, open_store
-from bide.values import check_name
 
 T = TypeVar("T")
 FAILED, MISUSED, PAUSED, CANCELLED = 1, 2, 3, 130
@@ -51,8 +50,7 @@ class Invocation:
         return self._loop.run(work)
 
     def info(self, run_id: str) -> RunInfo:
-        check_name(run_id, "run_id")
-        return self.wait(self.store.load(run_id)).info
+        return self.wait(self.archive.info(run_id))
 
     def command(self, name: str, argument: str, *options: str) -> str:
         """A command that can be pasted into a shell."""

@@ -10,7 +10,6 @@ from bide.cli import pauses, tree
 from bide.cli.invocation import Invocation, command
 from bide.cli.screen import STATUS_STYLES, as_text, counted
 from bide.events import Status, StoredEvent
-from bide.runner import Archive
 from bide.stores import SQLiteStore
 
 _run = click.argument("run_id", metavar="RUN")
@@ -131,22 +130,12 @@ def prune(call: Invocation, older_than: str, sessions: bool) -> None:
     seconds = int(match[1]) * _SECONDS[match[2]] if match[1] else 0
     age = timedelta(seconds=min(seconds, datetime.now(UTC).timestamp()))
     deleted = {"runs": call.wait(call.archive.prune(age))}
-    deleted["sessions"] = call.wait(_delete_idle_sessions(call.archive, datetime.now(UTC) - age)) if sessions else 0
+    deleted["sessions"] = call.wait(call.archive.prune_sessions(age)) if sessions else 0
     if call.json:
         return call.screen.json(deleted)
     also = f" and {counted(deleted['sessions'], 'idle session')}" if sessions else ""
     older = f" older than {older_than}" if age else ""
     call.screen.say(f"Deleted {counted(deleted['runs'], 'finished run')}{also}{older}.")
-
-
-async def _delete_idle_sessions(archive: Archive, cutoff: datetime) -> int:
-    deleted = 0
-    for session in await archive.list_sessions(limit=2**62):
-        turns = await archive.store.load_session(session.session_id) if session.created <= cutoff else []
-        if turns and all(not turn.info.run_id and turn.info.created <= cutoff for turn in turns):
-            await archive.delete_session(session.session_id)
-            deleted += 1
-    return deleted
 
 
 @command

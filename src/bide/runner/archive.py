@@ -73,6 +73,11 @@ class Archive:
         shared = known | await self.store.shared_state(run.info.user_id)
         return result_of(run.info, run.info.status, run.journal, shared, self.root)
 
+    async def info(self, run_id: str) -> RunInfo:
+        """The run as it is listed."""
+        check_name(run_id, "run_id")
+        return (await self.store.load(run_id)).info
+
     async def list_runs(
         self,
         *,
@@ -139,6 +144,18 @@ class Archive:
         for start in range(0, len(runs), 64):  # Together, so that they share a commit.
             pruned += sum(await asyncio.gather(*(self._prune(run, cutoff) for run in runs[start : start + 64])))
         return pruned
+
+    async def prune_sessions(self, older_than: timedelta = timedelta(0)) -> int:
+        """Delete the sessions that have no run left and no turn that recent, and return how many."""
+        cutoff, deleted = datetime.now(UTC) - older_than, 0
+        for first in await self.store.list_sessions(limit=_EVERYTHING):
+            idle = not first.run_id and first.created <= cutoff
+            turns = await self.store.load_session(first.session_id) if idle else []
+            if turns and all(not turn.info.run_id and turn.info.created <= cutoff for turn in turns):
+                with contextlib.suppress(SessionBusy):  # It has just been continued.
+                    await self.store.delete_session(first.session_id, turns=len(turns))
+                    deleted += 1
+        return deleted
 
     async def create_session(
         self, session_id: str | None = None, *, user_id: str | None = None, state: Mapping[str, Any] | None = None

@@ -107,8 +107,8 @@ class Store(ABC):
         """The first turn of each session, newest first."""
 
     @abstractmethod
-    async def delete_session(self, session_id: str) -> None:
-        """Raises `SessionBusy` if one of its runs has a live owner."""
+    async def delete_session(self, session_id: str, *, turns: int | None = None) -> None:
+        """Raises `SessionBusy` if one of its runs has a live owner, or if it doesn't have that many `turns`."""
 
     @abstractmethod
     async def prune(self, info: RunInfo, kept: bytes, *, delete_if_alone: bool) -> bool:

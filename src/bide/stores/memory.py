@@ -108,9 +108,10 @@ class MemoryStore(Store):
             first_turns = (runs[0].info for runs in reversed(self._sessions.values()))
             return list(islice((info for info in first_turns if user_id in (None, info.user_id)), limit))
 
-    async def delete_session(self, session_id: str) -> None:
+    async def delete_session(self, session_id: str, *, turns: int | None = None) -> None:
         with self._lock:
-            if any(run.owner in self._live_owners for run in self._sessions.get(session_id, ())):
+            runs = self._sessions.get(session_id, [])
+            if turns not in (None, len(runs)) or any(run.owner in self._live_owners for run in runs):
                 raise session_in_use(session_id)
             self._forget(session_id)
 

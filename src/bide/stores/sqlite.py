@@ -140,10 +140,10 @@ class SQLiteStore(Store):
             lambda db: [self._info(db, row) for row in db.execute(query, [user_id, limit]).fetchall()], writes=False
         )
 
-    async def delete_session(self, session_id: str) -> None:
+    async def delete_session(self, session_id: str, *, turns: int | None = None) -> None:
         def work(db: Connection) -> None:
             rows = db.execute(f"SELECT {_COLUMNS} FROM runs WHERE session_id = ?", [session_id]).fetchall()
-            if any(self._info(db, row).status == "running" for row in rows):
+            if turns not in (None, len(rows)) or any(self._info(db, row).status == "running" for row in rows):
                 raise session_in_use(session_id)
             db.executemany(f"DELETE FROM {_JOURNAL_OF}", [row[:1] for row in rows])
             db.execute("DELETE FROM runs WHERE session_id = ?", [session_id])
