@@ -20,7 +20,7 @@ from bide.stores.base import Batch, RunInfo, Store, StoredRun, When, holder_of, 
 from bide.stores.sqlite_thread import SQLiteThread
 
 _COLUMNS = "id, owner, run_id, session_id, turn, user_id, root, target, status, created"
-_JOURNAL_OF = "journal WHERE id BETWEEN ?1 << 32 AND (?1 << 32) + 0xFFFFFFFF"
+_JOURNAL_OF = "journal WHERE id BETWEEN :id << 32 AND (:id << 32) + 0xFFFFFFFF"
 
 
 class SQLiteStore(Store):
@@ -97,7 +97,7 @@ class SQLiteStore(Store):
 
     async def load_session(self, session_id: str, before_turn: int | None = None) -> list[StoredRun]:
         def work(db: Connection) -> list[StoredRun]:
-            query = f"SELECT {_COLUMNS} FROM runs WHERE session_id = ?1 AND (?2 IS NULL OR turn < ?2) ORDER BY turn"
+            query = f"SELECT {_COLUMNS} FROM runs WHERE session_id = ? AND turn < coalesce(?, turn + 1) ORDER BY turn"
             return [self._stored(db, row) for row in db.execute(query, [session_id, before_turn]).fetchall()]
 
         return await self._thread.submit(work, writes=False)
@@ -135,7 +135,9 @@ class SQLiteStore(Store):
         return await self._thread.submit(lambda db: dict(db.execute(query)), writes=False)
 
     async def list_sessions(self, *, user_id: str | None = None, limit: int) -> list[RunInfo]:
-        query = f"SELECT {_COLUMNS} FROM runs WHERE turn = 0 AND (?1 IS NULL OR user_id = ?1) ORDER BY id DESC LIMIT ?2"
+        query = (
+            f"SELECT {_COLUMNS} FROM runs WHERE turn = 0 AND user_id IS coalesce(?, user_id) ORDER BY id DESC LIMIT ?"
+        )
         return await self._thread.submit(
             lambda db: [self._info(db, row) for row in db.execute(query, [user_id, limit]).fetchall()], writes=False
         )
@@ -145,7 +147,7 @@ class SQLiteStore(Store):
             rows = db.execute(f"SELECT {_COLUMNS} FROM runs WHERE session_id = ?", [session_id]).fetchall()
             if turns not in (None, len(rows)) or any(self._info(db, row).status == "running" for row in rows):
                 raise session_in_use(session_id)
-            db.executemany(f"DELETE FROM {_JOURNAL_OF}", [row[:1] for row in rows])
+            db.executemany(f"DELETE FROM {_JOURNAL_OF}", [{"id": row[0]} for row in rows])
             db.execute("DELETE FROM runs WHERE session_id = ?", [session_id])
 
         await self._thread.submit(work, writes=True)
@@ -155,7 +157,7 @@ class SQLiteStore(Store):
             query = "SELECT id FROM runs WHERE run_id = ? AND session_id = ? AND turn = ?"
             if (row := db.execute(query, [info.run_id, info.session_id, info.turn]).fetchone()) is None:
                 return False
-            db.execute(f"DELETE FROM {_JOURNAL_OF}", row)
+            db.execute(f"DELETE FROM {_JOURNAL_OF}", {"id": row[0]})
             query = "SELECT 1 FROM runs WHERE session_id = ? AND turn > 0"
             if delete_if_alone and not db.execute(query, [info.session_id]).fetchone():
                 db.execute("DELETE FROM runs WHERE id = ?", row)
@@ -194,7 +196,8 @@ class SQLiteStore(Store):
 
     def _stored(self, db: Connection, row: Any) -> StoredRun:
         info = self._info(db, row)
-        return StoredRun(info, [batch for (batch,) in db.execute(f"SELECT records FROM {_JOURNAL_OF}", [row[0]])])
+        batches = db.execute(f"SELECT records FROM {_JOURNAL_OF} ORDER BY id", {"id": row[0]})
+        return StoredRun(info, [batch for (batch,) in batches])
 
 
 def _find(db: Connection, run_id: str) -> Any:
