@@ -66,7 +66,7 @@ def test_asking_the_model_again_on_resume_is_noticed(monkeypatch: pytest.MonkeyP
         resume(self, store, info, journal, position)
         for step in journal.steps:
             if step.kind == "model" and step.parent and not step.parent.finished:
-                step.output = None
+                step.output = step.ended_before = None
 
     monkeypatch.setattr(Execution, "__init__", forgetting_replies)
 

@@ -130,10 +130,13 @@ ONCE_BROKEN = {
         Node("custom", body=(Op("step"),), ending="exit"),
         Node("custom", body=(Op("step"), Op("flaky_code"), Op("step"))),
     ),
+    "a branch fails before its sibling has reached a cut-off step": Node(
+        "parallel", (Node("custom", body=(Op("flaky_code"),) * 3), Node("custom", body=(Op("idempotent_step"),) * 3))
+    ),
 }
 
 
 @pytest.mark.parametrize("name", ONCE_BROKEN)
 async def test_the_same_holds_when(name: str) -> None:
-    for timing in range(3):
+    for timing in range(6):
         assert await compare(ONCE_BROKEN[name], timing, [every_crash])
