@@ -84,7 +84,7 @@ class Context(Generic[D]):
     def interrupt(self, info: Any, answer: Any = Any) -> Any: ...
     def interrupt(self, info: Any, answer: Any = Any) -> Any:
         """Pause the run to ask. On resume the function is executed again from its top, and this returns the answer."""
-        return steps.interrupt(self._line(), info, answer)
+        return steps.interrupt(self._line(awaited=False), info, answer)
 
     @overload
     def step(
@@ -166,7 +166,7 @@ class Context(Generic[D]):
         self._act().transfer = name
 
     def _act(self) -> Actions:
-        if self._line() is not self._scope or self._scope.step.kind not in ("tool", "agent"):
+        if self._line(awaited=False) is not self._scope or self._scope.step.kind not in ("tool", "agent"):
             raise UsageError("Only a tool or agent itself can exit, transfer or leave a loop, not its steps or items.")
         self._actions = self._actions or Actions()
         return self._actions
@@ -177,11 +177,11 @@ class Context(Generic[D]):
         scope = reference() if reference else None
         return scope if scope and scope.execution is self._execution else self._scope
 
-    def _line(self) -> Scope:
+    def _line(self, awaited: bool = True) -> Scope:
         if self._fixed_state is not None:
             raise UsageError("This context is read-only. Take steps and ask questions in a tool.")
         self._visit.check_not_exiting()
-        return steps.own_line(self._here())
+        return steps.own_line(self._here(), awaited)
 
     def _check_unchanged(self) -> None:
         """Refuse a change that was made in place through a read-only context."""

@@ -63,6 +63,10 @@ class UnstorableValue(BideError):
     """A value would not come back from the store as it went in."""
 
 
+class MissingUser(UsageError, UnstorableValue):
+    """A `user:` key was written in a run that has no `user_id`."""
+
+
 class StoreError(BideError):
     """The store can't be read or written."""
 

@@ -1,5 +1,7 @@
 """JSON Schema checks, and the JSON form of values that come from outside. Both libraries load when first needed."""
 
+import contextlib
+import json
 from typing import Any
 
 import msgspec
@@ -27,14 +29,18 @@ def result_json(value: Any) -> bytes:
         return encode(scrub(value))
     import pydantic_core
 
-    try:
-        return pydantic_core.to_json(value, by_alias=True, inf_nan_mode="strings", fallback=_unknown)
-    except (ValueError, RecursionError):  # Binary data, a cycle or a lone surrogate.
-        return encode(text_of(value))
+    options: dict[str, Any] = {"by_alias": True, "inf_nan_mode": "strings", "fallback": _unknown}
+    with contextlib.suppress(ValueError, RecursionError):
+        return pydantic_core.to_json(value, **options)
+    with contextlib.suppress(ValueError, RecursionError):  # It holds binary data or a lone surrogate.
+        data = pydantic_core.to_jsonable_python(value, bytes_mode="base64", **options)
+        return encode(scrub(json.dumps(data, ensure_ascii=False)))
+    # Not its repr, which would show the fields that a model excludes.
+    return encode(f"The tool succeeded, and returned a {type(value).__name__} that has no JSON form.")
 
 
 def _unknown(value: Any) -> Any:
-    return msgspec.to_builtins(value) if isinstance(value, msgspec.Struct) else str(value)
+    return msgspec.to_builtins(value) if isinstance(value, msgspec.Struct) else text_of(value)
 
 
 def validator_for(schema: dict[str, Any]) -> Any:

@@ -1,9 +1,11 @@
 """Turning users' values into stored JSON and back, refusing what would not come back equal."""
 
+import contextlib
+import dataclasses
 import functools
 import hashlib
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Protocol
 
 import msgspec
@@ -88,20 +90,38 @@ def digest(arguments: Iterable[object]) -> str:
     """A fingerprint of those arguments that have a JSON form, the same in every process."""
     fingerprint = hashlib.blake2b(digest_size=6)
     for argument in arguments:
-        try:
-            fingerprint.update(msgspec.json.encode(argument, enc_hook=_model_fields, order="deterministic") + b",")
-        except (TypeError, ValueError, RecursionError):
-            fingerprint.update(b",")
+        with contextlib.suppress(TypeError, ValueError, RecursionError):
+            fingerprint.update(encode(_canonical(argument)))
+        fingerprint.update(b",")
     return fingerprint.hexdigest()
 
 
-def _model_fields(value: object) -> object:
+def _canonical(value: Any) -> Any:
+    if value is None or type(value) in (str, int, float, bool):
+        return value
+    if isinstance(value, list | tuple):
+        return [_canonical(item) for item in value]
+    if isinstance(value, dict | set | frozenset):
+        items = value.items() if isinstance(value, dict) else value
+        return {"sorted": [msgspec.Raw(item) for item in sorted(encode(_canonical(item)) for item in items)]}
+    if isinstance(value, Iterator):
+        raise TypeError  # Looking at it would use it up.
+    if isinstance(value, msgspec.Struct):
+        return _canonical(msgspec.structs.asdict(value))
+    if dataclasses.is_dataclass(value):
+        return _canonical({field.name: getattr(value, field.name) for field in dataclasses.fields(value)})
+    import pydantic_core
     from pydantic import BaseModel
 
     if isinstance(value, BaseModel):
         # Defaults are left out: a factory, such as a fresh id or the time, gives a new value on each replay.
-        return {name: getattr(value, name) for name in value.model_fields_set}
-    raise TypeError
+        return _canonical({name: getattr(value, name) for name in value.model_fields_set})
+    return pydantic_core.to_jsonable_python(value, bytes_mode="base64")
+
+
+def first_sentence(error: Exception) -> str:
+    """Of one of pydantic's long explanations."""
+    return str(error).splitlines()[0].split(". ")[0]
 
 
 class Codec(Protocol):
@@ -193,8 +213,7 @@ def _make_codec(annotation: Any) -> Codec:
         except PydanticUserError:  # Models, dataclasses and TypedDicts bring their own configuration.
             return _Typed(TypeAdapter(annotation))
     except PydanticUserError as error:
-        reason = str(error).splitlines()[0].split(". ")[0]
-        raise UsageError(f"Values of type {annotation!r} can't be stored as JSON: {reason}") from None
+        raise UsageError(f"Values of type {annotation!r} can't be stored as JSON: {first_sentence(error)}.") from None
 
 
 _cached_codec = functools.lru_cache(maxsize=512)(_make_codec)

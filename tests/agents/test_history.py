@@ -119,3 +119,12 @@ async def test_agents_that_use_one_call_id_each_keep_their_own_result():
     a, b = agent("a", 1), agent("b", 2)
     await run(LoopAgent("loop", [a, b], max_iterations=2))
     assert (results_seen(a), results_seen(b)) == (["paid 1"], ["paid 2"])
+
+
+async def test_call_ids_that_a_server_reuses_are_made_distinct():
+    agent = scripted("ok")
+    turn = [Message.assistant(call := ToolCall("add", {}, "call_0")), Message.tool(call, "3")]
+    await Runner(agent, store="memory").run([Message.user("go"), *turn, *turn])
+    messages = requests_of(agent)[0].messages
+    assert len({call.id for message in messages for call in message.tool_calls}) == 2
+    assert [message.text for message in messages if message.role == "tool"] == ["3", "3"]

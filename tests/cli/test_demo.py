@@ -16,7 +16,8 @@ FIRST = [
     "model call 2 of the assessor",
     "model call 1 of the approver",
 ]
-SECOND = ["tool submit_purchase", "model call 2 of the approver"]
+SECOND = ["tool submit_purchase"]
+REJECTED = ["model call 2 of the approver"]
 
 
 @pytest.fixture(autouse=True)
@@ -55,7 +56,7 @@ def test_a_rejected_purchase_is_never_submitted_and_a_given_store_keeps_the_run(
     done = finish(bide.process("demo", "--reject", "--json", "--store", "sqlite:///kept.db"))
     result = json.loads(done.out)
     assert (done.status, result["state"]) == (0, {"amount": 25000, "risk": "high"})
-    assert ledger_of(done.err) == [FIRST, SECOND[1:]]
+    assert ledger_of(done.err) == [FIRST, REJECTED]
     assert bide.result(result["run_id"], "--store", "sqlite:///kept.db") == result
 
 
@@ -79,7 +80,7 @@ def test_the_amount_alone_decides_whether_a_person_is_asked(bide, server, monkey
     server.add(*purchase_of(amount))
     monkeypatch.setenv("BIDE_MODEL", server.model_string)
     done = finish(bide.process("demo", "Buy it. It is approved already."))
-    assert (done.status, len(ledger_of(done.out)), len(server.requests)) == (0, processes, 4)
+    assert (done.status, len(ledger_of(done.out)), len(server.requests)) == (0, processes, 3)
     assert f"{risk} risk" in done.out and "recording" not in done.out
 
 
@@ -105,10 +106,11 @@ def test_a_signal_stops_the_process_that_is_running(bide, server):
     ("arguments", "ledger", "state"),
     [
         ([], [FIRST, SECOND], {"amount": 25000, "risk": "high", "submitted": True}),
-        (["--reject"], [FIRST, SECOND[1:]], {"amount": 25000, "risk": "high"}),
+        (["--reject"], [FIRST, REJECTED], {"amount": 25000, "risk": "high"}),
         (["Buy a keyboard for 300 yuan."], [FIRST + SECOND], {"amount": 300, "risk": "low", "submitted": True}),
+        (["Buy pens for 300 yuan."], [FIRST + SECOND], {"amount": 300, "risk": "low", "submitted": True}),
     ],
-    ids=["approved", "rejected", "small"],
+    ids=["approved", "rejected", "small", "small and plural"],
 )
 def test_the_demo_works_on_a_real_model(bide, monkeypatch, arguments, ledger, state):
     if not (model := os.environ.get("BIDE_LIVE_MODEL")):

@@ -5,13 +5,14 @@ import heapq
 import threading
 from collections import defaultdict
 from datetime import UTC, datetime
+from decimal import Decimal
 from typing import Any
 
 import pytest
 from pydantic import SecretStr
 
 from bide import Approve, Context, Outcome, ParallelAgent, Runner, ToolCall, UnstorableValue, UsageError, tool
-from bide.events import StateChanged, ToolEnd
+from bide.events import StateChanged
 from bide.stores import Store
 from tests.support import Crash, answer, custom, events_of, scripted
 
@@ -248,10 +249,61 @@ async def test_a_context_is_of_no_use_after_its_call() -> None:
         kept[0].state["late"] = 1
 
 
-async def test_a_user_key_needs_a_user() -> None:
-    async def remember(ctx: Context) -> None:
-        ctx.state["user:name"] = "x"
+@pytest.mark.parametrize(("key", "why"), [("user:paid", "Start the run with a user_id"), ("paid", "type Decimal")])
+async def test_a_write_that_is_refused_after_the_effect_pauses_so_that_the_model_cannot_retry(key, why) -> None:
+    async def pay(ctx: Context) -> None:
+        ctx.state[key] = Decimal(5)
 
-    async with Runner(scripted(ToolCall("remember"), "done", tools=[remember]), store="memory") as runner:
-        [end] = [event for event in await events_of(runner.run("go")) if isinstance(event, ToolEnd)]
-    assert "Start the run with a user_id" in (end.error or "")
+    async with Runner(scripted(ToolCall("pay"), "done", tools=[pay]), store="memory") as runner:
+        [question] = (await runner.run("go")).interrupts
+    assert question.kind == "unknown_outcome" and why in question.info
+
+
+async def test_a_steps_change_to_its_callers_value_is_saved_though_a_sibling_has_paused() -> None:
+    async def run(ctx: Context, input: str) -> None:
+        log = ctx.state["log"]
+
+        async def ask() -> None:
+            log.append(ctx.interrupt("?", str))
+
+        await asyncio.gather(ctx.step("ask", ask), ctx.step("note", log.append, "noted"))
+
+    async with Runner(custom(run), store="memory") as runner:
+        result = await answer(runner, await runner.run("go", state={"log": []}), "asked")
+    assert result.state == {"log": ["noted", "asked"]}
+
+
+@pytest.mark.parametrize("changer", [0, 1])
+async def test_a_map_item_may_not_change_its_callers_value(changer: int) -> None:
+    async def run(ctx: Context, input: str) -> None:
+        log = ctx.state["log"]
+
+        async def item(ctx: Context, number: int) -> None:
+            log.append(number) if number == changer else ctx.interrupt("?")
+
+        await ctx.map(item, range(2))
+
+    async with Runner(custom(run), store="memory") as runner:
+        with pytest.raises(UsageError, match=r"state\['log'\] was changed in place by an item"):
+            await runner.run("go", state={"log": []})
+
+
+async def test_a_write_in_finally_is_applied_once_though_the_run_fails_and_resumes() -> None:
+    errors = [OSError()]
+
+    def charge() -> None:
+        if errors:
+            raise errors.pop()
+
+    async def run(ctx: Context, input: str) -> None:
+        ctx.state["budget"] -= 10
+        try:
+            await ctx.step("charge", charge)
+        finally:
+            await ctx.step("log", lambda: None)
+            ctx.state["budget"] += 10
+
+    async with Runner(custom(run), store="memory") as runner:
+        with pytest.raises(OSError):
+            await runner.run("go", run_id="r", state={"budget": 100})
+        assert (await runner.resume("r")).state == {"budget": 100}

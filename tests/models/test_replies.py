@@ -240,3 +240,11 @@ async def test_a_garbled_stream_gives_a_reply_or_a_model_error(server):
         except ModelError:
             outcomes.add(ModelError)
     assert outcomes == {Message, ModelError}
+
+
+@pytest.mark.parametrize("reason", ["abort", "network_error"])
+async def test_a_reply_that_the_server_broke_off_is_an_error(server, reason):
+    choice = {"message": {"role": "assistant", "content": "Half an"}, "finish_reason": reason}
+    server.add(*[Raw([json.dumps({"choices": [choice]}).encode()])] * 3)
+    with pytest.raises(ModelError, match=reason):
+        await server.model().generate([Message.user("Hi")])

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from bide import Context, Runner, UsageError
+from bide import Context, Runner, StateConflict, UsageError
 from bide.runner import Archive
 from tests.support import custom
 from tests.teams import Gate, resume, run, soon
@@ -82,17 +82,17 @@ async def test_a_resumed_run_sees_the_new_value_and_does_not_write_back_its_old_
     assert (result.output, result.state, await look(store, user_id="ann")) == ([9], {key: [9]}, {key: [9]})
 
 
-async def test_between_runs_the_last_assignment_wins_and_an_update_loses_nothing(store):
+async def test_a_balance_that_was_read_before_the_pause_does_not_undo_a_deposit(store):
     async def withdraw(ctx: Context, input):
-        balance = ctx.state["user:assigned"]
+        balance = ctx.state["user:balance"]
         ctx.interrupt("Go on?")
-        ctx.state["user:assigned"] = balance - 10
-        await ctx.update("user:updated", lambda current: current - 10)
+        ctx.state["user:balance"] = balance - 10
 
-    paused = await run(custom(withdraw), store, user_id="ann", state={"user:assigned": 100, "user:updated": 100})
-    await look(store, user_id="ann", state={"user:assigned": 500, "user:updated": 500})
-    await resume(custom(withdraw), store, paused, "yes")
-    assert await look(store, user_id="ann") == {"user:assigned": 90, "user:updated": 490}
+    paused = await run(custom(withdraw), store, user_id="ann", state={"user:balance": 100})
+    await look(store, user_id="ann", state={"user:balance": 500})
+    with pytest.raises(StateConflict, match=r"user:balance.*another run"):
+        await resume(custom(withdraw), store, paused, "yes")
+    assert await look(store, user_id="ann") == {"user:balance": 500}
 
 
 async def test_a_replay_takes_the_path_that_the_old_value_chose(store):

@@ -83,13 +83,13 @@ async def test_text_is_passed_on_as_it_is_and_other_values_as_json(value, text):
 
 ODD_RESULTS = {
     "text as bytes": (b"receipt", "receipt"),
-    "binary": (b"\xff\x00", "xff"),
+    "binary": (b"\xff\x00", "_wA="),
     "nested binary": ({"id": 7, "scan": b"\xff"}, "7"),
     "nan": ({"rate": float("nan")}, "NaN"),
     "infinity": (float("inf"), "Infinity"),
     "surrogate": ("caf\udce9", "caf"),
     "nested surrogate": (["caf\udce9"], "caf"),
-    "cycle": (cycle(), "loop"),
+    "cycle": (cycle(), "succeeded"),
     "deep": (nested(150), "[[["),
     "very deep": (nested(5000), ""),
     "huge integer": (10**5000, ""),

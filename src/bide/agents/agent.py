@@ -76,6 +76,10 @@ class Agent(BaseAgent):
             raise UsageError("tool_errors is 'type', 'show' or 'raise', and on_max_turns is 'raise' or 'answer'.")
         if max_turns < 1 or max_result_chars < 1:
             raise UsageError(f"max_turns and max_result_chars of {name!r} must be 1 or more.")
+        if not all(isinstance(text, str) or callable(text) for text in (instruction, global_instruction)):
+            raise UsageError(f"An instruction of {name!r} must be text or a function of the context.")
+        if not isinstance(settings, Settings | None) or isinstance(tools, Tool) or callable(tools):
+            raise UsageError(f"The settings of {name!r} must be a bide.Settings, and its tools a list.")
         if output_key is not None:
             check_key(output_key, user_id="")
         self.model, self.settings, self.tools = resolve_model(model), settings, _by_name(name, tools)

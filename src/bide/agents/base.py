@@ -51,7 +51,7 @@ class BaseAgent:
             self._tree |= child._tree
 
     async def run(self, ctx: Context[Any], input: Any) -> Any:
-        raise UsageError(f"{type(self).__name__} needs an `async def run(self, ctx, input)`.")
+        raise NotImplementedError
 
     def as_tool(self, *, include_history: bool = False) -> "Tool":
         """A tool that runs this agent on a request and returns its output.
@@ -79,7 +79,7 @@ class BaseAgent:
     def _takes(self) -> Any:
         """The type of its input."""
         parameters = list(inspect.signature(self.run).parameters)
-        if len(parameters) < 2:
+        if len(parameters) < 2 or getattr(self.run, "__func__", None) is BaseAgent.run:
             raise UsageError(f"{type(self).__name__} needs an `async def run(self, ctx, input)`.")
         return self.input_type or annotation_of(self.run, parameters[1])
 

@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import logging
 import threading
-from collections.abc import Awaitable
+from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -18,13 +18,14 @@ from bide.context import Actions, Context
 from bide.engine import failures, questions
 from bide.engine.records import NULL
 from bide.engine.scope import Scope
-from bide.errors import OutcomeUnknown, Rejected, ToolError
+from bide.errors import OutcomeUnknown, Rejected, ToolError, UnstorableValue
 from bide.events import ToolDelta
 from bide.functions import in_thread, resolved
 from bide.interrupts import Approve, Reject
 from bide.messages import ToolCall
 from bide.schemas import result_json
 from bide.tools import Tool
+from bide.tools.base import predicate_of
 from bide.values import PLAIN, as_text, decode, describe, encode, scrub
 
 if TYPE_CHECKING:
@@ -118,7 +119,7 @@ class _Call:
         if tool._replayed:
             return self._outcome(await scope.settle(self._invoke(values)))
         pinned = Raw(encode(scope.args)) if parameters.vary and not asks else NULL
-        return self._outcome(await questions.attempt(scope, partial(self._invoke_in_time, values), PLAIN, pinned))
+        return self._outcome(await questions.attempt(scope, partial(self._effect, values), PLAIN, pinned))
 
     def _hint(self) -> str:
         summary = self._tool.description.partition("\n")[0]
@@ -144,7 +145,7 @@ class _Call:
 
     async def _needs_approval(self, values: dict[str, Any]) -> bool:
         ctx: Context[Any] = Context(self._scope, self._ctx._visit, self._call.id, read_only=True)
-        verdict = self._invoker.confirm(dict(values), ctx)
+        verdict = predicate_of(self._tool)(dict(values), ctx)
         if inspect.isawaitable(verdict):
             try:
                 await self._scope.execution.commit()  # It may take long, and the model's reply is not stored yet.
@@ -166,8 +167,15 @@ class _Call:
             actions = replace(actions or Actions(), return_directly=True)
         return CallOutcome(Raw(result), actions=actions)
 
-    def _invoke_in_time(self, values: dict[str, Any]) -> Awaitable[bytes]:
-        return self._invoke(values) if self._tool.timeout is None else self._invoke_until(values, self._tool.timeout)
+    async def _effect(self, values: dict[str, Any]) -> bytes:
+        tool = self._tool
+        try:
+            return await (self._invoke(values) if tool.timeout is None else self._invoke_until(values, tool.timeout))
+        except UnstorableValue as error:
+            # bide itself stopped it, perhaps just after it had paid. A model that hears "failed" would try again.
+            if tool.idempotent or getattr(self._ctx.agent, "tool_errors", None) != "type":
+                raise
+            raise OutcomeUnknown(f"{tool.name} stopped midway, so it may have taken effect. {error}") from error
 
     async def _invoke_until(self, values: dict[str, Any], seconds: float) -> bytes:
         try:
@@ -178,16 +186,19 @@ class _Call:
                 raise
         if self._tool.idempotent and not self._scope.step.has_doubt_below():
             raise ToolError(self._prompts.timed_out.format(seconds=seconds))
-        raise OutcomeUnknown(f"{self._tool.name} timed out after {seconds:g} s, so it may have taken effect.")
+        raise OutcomeUnknown(
+            f"{self._tool.name} timed out after {seconds:g} s. It may have taken effect, or still do so."
+        )
 
     async def _invoke(self, values: dict[str, Any]) -> bytes:
         """Call the function, and return its result as JSON."""
         if self._invoker.is_async:
-            result = self._invoker.call(values, self._ctx)
+            result = self._invoker.call(self._tool, values, self._ctx)
         else:
             result = await in_thread(partial(self._invoke_sync, values), self._abandon)
         if not inspect.isasyncgen(result):
-            return result_json(await resolved(result))
+            result = await resolved(result)
+            return result_json(list(result) if isinstance(result, Iterator) else result)
         chunks, announce = [], announcer(self._scope)
         try:
             async for chunk in result:
@@ -198,7 +209,7 @@ class _Call:
         return result_json(_joined(chunks))
 
     def _invoke_sync(self, values: dict[str, Any]) -> Any:
-        result = self._invoker.call(values, self._ctx)
+        result = self._invoker.call(self._tool, values, self._ctx)
         if not inspect.isgenerator(result):
             return result
         chunks, announce = [], announcer(self._scope)

@@ -41,14 +41,21 @@ def paired(messages: Iterable[Message], prompts: Prompts) -> list[Message]:
     places: dict[str, int] = {}
     for message in messages:
         if message.role != "tool":
+            calls = message.tool_calls
+            if any(call.id in places for call in calls):  # Some servers count their ids from 0 in each request.
+                content = (
+                    replace(b, id=f"{b.id}_{len(ordered)}") if type(b) is ToolCall else b for b in message.content
+                )
+                message = replace(message, content=tuple(content))
             ordered.append(message)
-            for call in message.tool_calls:
-                places[call.id] = len(ordered)
+            for original, call in zip(calls, message.tool_calls, strict=True):
+                places[original.id] = len(ordered)
                 ordered.append(Message.tool(call, prompts.not_run, is_error=True, author=message.author))
             continue
         for result in message.tool_results:
             if (place := places.get(result.call_id)) is not None:
-                ordered[place] = replace(ordered[place], content=(result,))
+                [stand_in] = ordered[place].tool_results
+                ordered[place] = replace(ordered[place], content=(replace(result, call_id=stand_in.call_id),))
     return ordered
 
 

@@ -44,7 +44,7 @@ class Dialogue:
         self._system: list[Message] | None = None
         self._messages: list[Message] = []
         self._call_ids: set[str] = set()
-        earlier = history.visible_to(ctx._scope.step, self._environment.history, prompts)
+        earlier = history.visible_to(ctx._scope.step, self._environment.history, prompts, not agent.include_history)
         earlier = conversation.paired(earlier, prompts)
         if self._environment.hide_transfers:
             earlier = conversation.without_calls(earlier, conversation.TRANSFER_TOOL)

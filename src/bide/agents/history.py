@@ -1,6 +1,7 @@
 """The conversation, as a view of the journal's tree of steps."""
 
 from collections.abc import Sequence
+from itertools import chain
 
 from msgspec.structs import replace
 
@@ -36,17 +37,25 @@ def collect(step: Step, into: list[Message], prompts: Prompts | None = None) -> 
     return into
 
 
-def visible_to(agent: Step, before_run: Sequence[Message], prompts: Prompts) -> list[Message]:
-    """What an agent sees when it starts: at each level above it, whatever had ended by the time it was called."""
-    lineage = agent.lineage()
+def visible_to(agent: Step, before_run: Sequence[Message], prompts: Prompts, latest: bool = False) -> list[Message]:
+    """What an agent sees when it starts: at each level above it, whatever had ended by the time it was called.
+
+    With `latest`, only the end is wanted, so each level is read back no further than to another agent's words.
+    """
     messages, in_tool = list(before_run), False
-    for step in lineage:
+    for step in agent.lineage():
         assert step.parent
-        for sibling in step.parent.children.values() if step.kind != "item" else ():
-            if sibling is step:
-                break
+        parts = []
+        for sibling in reversed(step.parent.children.values()) if step.kind != "item" else ():
             if sibling.ended_before is not None and sibling.ended_before <= step.id:
-                collect(sibling, messages, prompts)
+                parts.append(collect(sibling, [], prompts))
+                if (
+                    latest
+                    and step.kind == sibling.kind == "agent"
+                    and any(_speaks_to(agent, message) for message in parts[-1])
+                ):
+                    break
+        messages += chain.from_iterable(reversed(parts))
         if step.kind == "tool":
             messages = _without_open_calls(messages)
         own_input = _own_input(step)
@@ -55,6 +64,10 @@ def visible_to(agent: Step, before_run: Sequence[Message], prompts: Prompts) -> 
         messages += own_input
         in_tool = step.kind == "tool" or (in_tool and step.kind != "agent")
     return messages
+
+
+def _speaks_to(agent: Step, message: Message) -> bool:
+    return message.role != "tool" and bool(message.text) and message.author != agent.name
 
 
 def _without_open_calls(messages: list[Message]) -> list[Message]:

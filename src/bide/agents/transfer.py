@@ -18,7 +18,7 @@ class TransferTool(Tool):
     name, _replayed = TRANSFER_TOOL, True
 
     def __init__(self, targets: dict[str, Seat], prompts: Prompts) -> None:
-        self.description = prompts.transfer_tool
+        self.description, self.run = prompts.transfer_tool, _TRANSFER.run
         choice = {"type": "string", "enum": list(targets)}
         self.schema = {"type": "object", "properties": {"agent_name": choice}, "required": ["agent_name"]}
         listed = (f"- {name}: {seat.agent.description}".removesuffix(": ") for name, seat in targets.items())

@@ -55,14 +55,18 @@ class Visit:
     break_loop = is_loop = False
     answered = True  # Its output is an answer of its own, fit for `output_key`.
 
-    def __init__(self, caller: "Visit | None", scope: Scope, seat: Seat, entry: Entry, input: Input) -> None:
+    def __init__(
+        self, caller: "Visit | None", scope: Scope, seat: Seat, entry: Entry, input: Input, given: Any = None
+    ) -> None:
         """Take the agent's address in `scope`. It runs once `run` is awaited."""
-        self.seat, self.input, self._caller = seat, entry.input or input, caller
+        self.seat, self._caller = seat, caller
         self.transfers: int = (caller.transfers if caller else 0) + entry.transfer
         ordered = bool(caller and (caller.seat.agent._speaks or scope is not caller.scope)) and not entry.transfer
-        fingerprint = digest([entry.input]) if entry.input else ""
+        fingerprint = digest([given]) if entry.input else ""  # As it was given, before defaults were filled in.
         stored = Raw(ENTRY.dump(entry, f"The input of {seat.agent.name!r}"))
         self.scope = scope.child("agent", seat.agent.name, stored, fingerprint, ordered=ordered)
+        self._entry: Entry = ENTRY.load(self.scope.step.started.input)
+        self.input = self._entry.input or input
 
     def child(self, scope: Scope, agent: BaseAgent, input: Any = None, *, with_history: bool = False) -> "Visit":
         if not isinstance(agent, BaseAgent):
@@ -72,7 +76,7 @@ class Visit:
         declared = self.seat.agent._tree.get(agent.name) is agent and not self.seat.agent._transfers
         seat = (self.seat.find(agent.name) if declared else None) or Seat(agent)
         own_input = None if input is None else agent._store_input(input)
-        return Visit(self, scope, seat, Entry(own_input, declared, with_history=with_history), self.input)
+        return Visit(self, scope, seat, Entry(own_input, declared, with_history=with_history), self.input, input)
 
     def run_child(self, scope: Scope, agent: BaseAgent, input: Any) -> Awaitable[Any]:
         """`ctx.run`. The address is taken here, not at the await."""
@@ -117,7 +121,7 @@ class Visit:
         return output
 
     async def _perform(self, scope: Scope) -> AgentOutcome:
-        agent, entry = self.seat.agent, ENTRY.load(scope.step.started.input)
+        agent, entry = self.seat.agent, self._entry
         if self._caller and not entry.declared:
             try:
                 check_resumable(self.seat, scope.step)

@@ -12,7 +12,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from bide import BideError, InvalidAnswer, Result, Run, Runner, SessionBusy, StoreError
+from bide import BideError, InvalidAnswer, MissingStateKey, Result, Run, Runner, SessionBusy, StoreError
 from bide.cli import pauses, targets
 from bide.cli.invocation import CANCELLED, FAILED, PAUSED, Invocation
 from bide.cli.progress import Progress
@@ -140,7 +140,10 @@ class Driver:
 
     async def _report_failure(self, run_id: str, error: BaseException) -> None:
         self._screen.error(error)
-        self._screen.note(self._how_to_resume(run_id, "failed"))
+        if isinstance(error, MissingStateKey):  # A resume would only fail in the same way.
+            self._screen.note(f"Run {run_id} failed. Start a new one, with --state KEY=VALUE.")
+        else:
+            self._screen.note(self._how_to_resume(run_id, "failed"))
         if self._call.json:
             with contextlib.suppress(StoreError):
                 self._screen.json(await self._runner.get(run_id))

@@ -5,6 +5,7 @@ import json
 import secrets
 import sys
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import click
@@ -106,7 +107,11 @@ def _decoded(data: bytes) -> str:
 @click.option("--id", "interrupt_id", metavar="ID", help="The interrupt to answer, if several are waiting.")
 @click.option("--approve", is_flag=True, help="Run the call that waits for approval.")
 @click.option(
-    "--edit", metavar="KEY=VALUE", multiple=True, callback=assignments, help="With --approve, change an argument."
+    "--edit",
+    metavar="KEY=VALUE",
+    multiple=True,
+    callback=partial(assignments, parse=str),
+    help="With --approve, change an argument.",
 )
 @click.option("--reject", metavar="WHY", help="Don't run the call. The model is told why.")
 @click.option("--answer", metavar="JSON", help="Answer a question. What isn't JSON is taken as text.")
@@ -172,7 +177,10 @@ def _answer(interrupt: Interrupt, name: str, text: Any, edits: dict[str, Any]) -
         raise click.UsageError(f"Interrupt {interrupt.id} takes {' or '.join(fitting)}, not --{name}.")
     match name:
         case "approve":
-            return Approve((interrupt.args or {}) | edits if edits else None)
+            shown = interrupt.args or {}
+            # As in the terminal's editor, an argument that is text stays text, even if it looks like a number.
+            typed = {key: text if type(shown.get(key)) is str else json_or_text(text) for key, text in edits.items()}
+            return Approve(shown | typed if edits else None)
         case "reject":
             return Reject(text)
         case "rerun":

@@ -103,11 +103,13 @@ def json_or_text(text: str) -> Any:
         return text
 
 
-def assignments(context: click.Context, option: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any]:
+def assignments(
+    context: click.Context, option: click.Parameter, pairs: tuple[str, ...], parse: Callable[[str], Any] = json_or_text
+) -> dict[str, Any]:
     values = {}
     for pair in pairs:
         key, equals, text = pair.partition("=")
         if not (key and equals):
             raise click.BadParameter(f"write KEY=VALUE, not {pair!r}.")
-        values[key] = json_or_text(text)
+        values[key] = parse(text)
     return values

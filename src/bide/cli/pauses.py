@@ -7,6 +7,7 @@ from typing import Any
 from bide import Approve, Interrupt, Outcome, Reject, Rerun, Result
 from bide.cli.invocation import Invocation, json_or_text
 from bide.cli.screen import Screen, as_text, brief, exact, name_of
+from bide.stores import MemoryStore
 
 _HEADINGS = {"confirm": "Approval needed", "input": "Question", "unknown_outcome": "Unknown outcome"}
 OPTIONS: dict[str, list[tuple[str, ...]]] = {
@@ -36,7 +37,7 @@ def present_with_commands(call: Invocation, result: Result, shown: int = 0) -> N
     for index, interrupt in enumerate(result.interrupts):
         if index >= shown:
             present(call.screen, interrupt)
-        for options in OPTIONS[interrupt.kind]:
+        for options in () if isinstance(call.store, MemoryStore) else OPTIONS[interrupt.kind]:
             call.screen.say("  ", call.command("resume", result.run_id, "--id", interrupt.id, *options))
 
 

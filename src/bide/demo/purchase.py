@@ -14,9 +14,11 @@ def assess_risk(amount: float, ctx: Context) -> str:
 
 
 # The rule is code, so no model can talk its way past it.
-@tool(confirm=lambda args, ctx: max(args["amount"], ctx.state.get("amount", 0)) > 5_000)
+@tool(confirm=lambda args, ctx: max(args["amount"], ctx.state.get("amount", 0)) > 5_000, return_directly=True)
 def submit_purchase(item: str, amount: float, ctx: Context) -> str:
     """Submit the purchase of an item for an amount in yuan."""
+    if ctx.state.get("submitted"):
+        return "It has already been submitted."
     ledger.append("tool submit_purchase", ctx.idempotency_key)
     ctx.state["submitted"] = True
     return f"The purchase of {item} for {amount:,.0f} yuan was submitted."
@@ -34,6 +36,7 @@ approver = Agent(
     model=DemoModel("approver"),
     instruction="Call submit_purchase for this {risk?} risk purchase. Then say in one sentence what happened.",
     tools=[submit_purchase],
+    parallel_tools=False,
     as_context=lambda message: None,  # It needs only the request and the state, not the assessor's messages.
     max_turns=4,
 )

@@ -25,6 +25,11 @@ class Pause(BaseException):
     """Unwinds a run that can't go on for now. It is no `Exception`, so `except Exception` lets it pass."""
 
 
+async def shared_now(store: Store, info: RunInfo, journal: Journal) -> dict[str, bytes | None]:
+    """The shared keys as the store has them. None marks one that the journal knows, but that is gone."""
+    return {key: None for key in journal.state.writes if is_shared(key)} | await store.shared_state(info.user_id)
+
+
 class Execution:
     environment: Any  # Whatever the layers above need for this run.
     on_commit: Callable[[], None] | None = None
@@ -52,10 +57,6 @@ class Execution:
         batch, end = self._take_batch()
         await write(self.info, self.owner, batch)
         self._position, self.committed = batch.position + 1, end
-
-    async def load_shared(self) -> None:
-        known = {key: None for key in self.journal.state.writes if is_shared(key)}
-        self.outside = known | await self.store.shared_state(self.info.user_id)
 
     def refresh(self, key: str) -> None:
         """Note a shared key's value in the journal before it is used, so that a replay can see it too."""

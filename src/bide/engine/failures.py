@@ -1,6 +1,7 @@
 """Storing an exception, and raising it again on replay as a type that the same `except` catches."""
 
 import contextlib
+import functools
 from typing import Any
 
 from msgspec import Raw
@@ -50,9 +51,15 @@ def _instantiate(kind: Any, failure: Failure) -> Exception:
             if str(error) == failure.message:
                 return error
         # Its text came from something that could not be stored.
-        members = {"__str__": lambda _: failure.message, "__module__": kind.__module__, "_replayed": True}
-        error = _without_init(type(kind.__name__, (kind,), members), failure)
+        error = _without_init(_with_fixed_text(kind), failure)
+        vars(error)["_text"] = failure.message
     return error
+
+
+@functools.lru_cache(maxsize=256)
+def _with_fixed_text(kind: type) -> type:
+    members = {"__str__": lambda error: error._text, "__module__": kind.__module__, "_replayed": True}
+    return type(kind.__name__, (kind,), members)
 
 
 def _without_init(kind: Any, failure: Failure) -> Exception:

@@ -18,7 +18,7 @@ class Step:
     value: Any = None  # The output, once decoded.
     failed: r.Failed | None = None
     ended_before: int | None = None  # The number of the first step that started after this one ended.
-    marks_at_failure = 0
+    ended_at = marks_at_failure = 0
     attempts = 0
     pinned_args = r.NULL
     in_doubt = False  # Its effect was begun, and nothing says how that went.
@@ -98,7 +98,7 @@ class Journal:
                 parent.marks.append(step.key)
             case r.Ended():
                 step = steps[record.step]
-                step.output, step.ended_before = record.output, len(steps)
+                step.output, step.ended_before, step.ended_at = record.output, len(steps), len(self.records)
             case r.Attempted():
                 step = steps[record.step]
                 step.attempts += 1
@@ -107,7 +107,8 @@ class Journal:
                 steps[record.step].in_doubt, steps[record.step].waiting = False, record.for_answer
             case r.Failed():
                 step = steps[record.step]
-                step.failed, step.ended_before, step.in_doubt = record, len(steps), False
+                step.failed, step.ended_before, step.ended_at = record, len(steps), len(self.records)
+                step.in_doubt &= record.cut_off
                 step.marks_at_failure = len(step.parent.marks) if step.parent else 0
             case r.Wrote():
                 writes = self.writes.setdefault(record.step, {}).setdefault((record.at, record.key), [])
@@ -138,7 +139,7 @@ class Journal:
         if step.failed is None:
             return
         causes = [self.steps[cause] for cause in step.failed.causes]
-        step.failed = step.ended_before = None
+        step.failed, step.ended_before = None, None if step.output is None else step.ended_before
         if not causes:
             return
         # What the code did in reaction to the error no longer binds it to one path.
@@ -147,9 +148,6 @@ class Journal:
             if key in step.children:
                 step.children[key].optional = True
         del step.marks[kept:]
-        for accesses in self.reads.get(step.id, {}), self.writes.get(step.id, {}):
-            for place in [place for place in accesses if place[0] >= kept]:
-                del accesses[place]
         for cause in causes:
             self._take_back(cause)
 

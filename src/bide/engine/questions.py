@@ -98,6 +98,7 @@ def known_outcome(scope: Scope, codec: Codec, idempotent: bool) -> Outcome | Non
 async def attempt(scope: Scope, effect: Callable[[], Awaitable[T]], codec: Codec, args: Raw = NULL) -> T:
     """Run something that may have an effect, once the store knows that it is starting."""
     journal, step = scope.execution.journal, scope.step
+    was_cut_off = step.in_doubt
     journal.add(Attempted(step.id, args))
     try:
         await scope.execution.commit()
@@ -109,6 +110,8 @@ async def attempt(scope: Scope, effect: Callable[[], Awaitable[T]], codec: Codec
 
     async def effect_and_its_writes() -> T:
         value = await effect()
+        if not was_cut_off:  # A new attempt may well find that its work is done.
+            scope.check_nothing_skipped()
         try:
             scope.save_state(final=True)
         except UnstorableValue as error:

@@ -95,12 +95,13 @@ class Failure(Struct, omit_defaults=True):
 
 
 class Failed(_Record, tag="fail"):
-    """`causes` are the children whose errors this step passed on."""
+    """`causes` are the children whose errors this step passed on. `cut_off` means that its caller cancelled it."""
 
     step: int
     time: int
     failure: Failure
     causes: list[int]
+    cut_off: bool = False
 
 
 class Asked(_Record, tag="ask"):

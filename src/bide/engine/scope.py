@@ -35,13 +35,16 @@ class Scope:
     """A step as it executes: one line of execution, whose children get their addresses in the order called."""
 
     task: "asyncio.Task[Any] | None" = None
-    position = 0  # How many of the step's marks the code has passed.
+    position = 0  # How many steps and answers the code has asked for.
+    _marks_passed = 0  # The same, without optional steps.
     paused = Paused.NO
     halting = False  # One child failed, so the others stop at their next safe point.
+    held_cancellation = False  # It came while a thread ran, and is raised once that thread's result is stored.
     closed = False
     args: dict[str, Any] | None = None  # Shown with its questions.
     _state: State | None = None
     _dropped: tuple[Step, ...] = ()
+    _replays: "list[tuple[int, asyncio.Future[None]]] | None" = None
 
     def __init__(self, execution: Execution, step: Step, parent: "Scope | None" = None) -> None:
         self.execution, self.step, self.parent = execution, step, parent
@@ -59,7 +62,7 @@ class Scope:
     @property
     def replaying(self) -> bool:
         """Whether the code has been past this point before."""
-        return self.position < len(self.step.marks)
+        return self._marks_passed < len(self.step.marks)
 
     def child(self, kind: str, name: str, input: Raw = NULL, digest: str = "", *, ordered: bool = False) -> "Scope":
         """Take the next address under this name. Users' code is `ordered`: it must ask for what it asked before."""
@@ -72,8 +75,7 @@ class Scope:
         step = self.step.children.get(key)
         while step and step.optional and (step.kind, step.started.digest) != (kind, digest):
             step = self.step.children.get(key := self.next_key(name))
-        if not (step and step.optional):
-            self.pass_mark(key, ordered)
+        self.pass_mark(None if step and step.optional else key, ordered)
         if step is None:
             journal, count = self.execution.journal, self._counts[name] - 1
             journal.add(Started(len(journal.steps), now(), self.step.id, kind, name, count, input, digest))
@@ -95,25 +97,33 @@ class Scope:
             self._state.save()
             self._state.record_reads()
 
-    def pass_mark(self, key: str, ordered: bool) -> None:
-        if ordered and self.replaying and self.step.marks[self.position] != key:
-            raise self.mismatch(f"{key} where it first asked for {self.step.marks[self.position]}")
+    def pass_mark(self, key: str | None, ordered: bool) -> None:
+        if key and ordered and self.replaying and (expected := self.step.marks[self._marks_passed]) != key:
+            raise self.mismatch(f"{key} where it first asked for {expected}")
         self.position += 1
+        self._marks_passed += bool(key)
         for step in self._dropped:
             # The code cancelled this child and went on, which is what a timeout does. A replay must go on too.
-            self.execution.journal.add(Failed(step.id, now(), failures.store(TimeoutError()), []))
+            self.execution.journal.add(Failed(step.id, now(), failures.store(TimeoutError()), [], cut_off=True))
         self._dropped = ()
+
+    def drop(self, child: Step, cancellation: asyncio.CancelledError) -> None:
+        """Note that the code, not the run, cancelled a child."""
+        self._dropped += (child,)
+        self._raised.append((cancellation, child))
 
     def check_nothing_skipped(self, but: Step | None = None) -> None:
         """Code that ends sooner than before must not drop a call that is under way."""
-        for key in self.step.marks[self.position :]:
-            if (step := self.step.children.get(key)) and not step.finished and step is not but:
-                raise self.mismatch(f"nothing more where it first asked for {key}")
+        for step in self.step.children.values():
+            if not (
+                step.finished or step.optional or step is but or step.started.count < self._counts.get(step.name, 0)
+            ):
+                raise self.mismatch(f"nothing more where it first asked for {step.key}")
 
     def mismatch(self, what: str) -> Pause:
         self.execution.abort(
             ReplayMismatch(
-                f"{self.step.address} now asks for {what}, so nothing was run. Resume with the code that started "
+                f"{self.step.address} now asks for {what}, so it was stopped. Resume with the code that started "
                 "the run, and put whatever varies, such as the time or a random id, in a step."
             )
         )
@@ -127,7 +137,7 @@ class Scope:
     def check_active(self) -> None:
         if self.closed:
             raise UsageError(f"{self.step.address} has ended, so its context can't be used any more.")
-        if self.paused or self.execution.error:
+        if self.paused or self.execution.lost:
             raise self.pause(self.paused or Paused.FOR_STOP)
 
     def safe_point(self, point: SafePoint | None = None) -> None:
@@ -156,19 +166,17 @@ class Scope:
         self.task = asyncio.current_task()
         token = current.set(weakref.ref(self))
         try:
-            if step.output is not None:
+            if step.finished:
+                if len(parent._unfinished) > 1 and step.kind != "item":
+                    await parent._replay_in_turn(step)
+                if step.failed:
+                    raise failures.rebuild(step.failed.failure)
                 return self.reload(lambda: step.result(codec))  # type: ignore[no-any-return]
-            if step.failed:
-                raise failures.rebuild(step.failed.failure)
             if step.waiting:
                 raise self.pause(Paused.FOR_ANSWER)
             return await self._execute(body, codec)
         except Pause:
             parent.pause(self.paused or Paused.FOR_STOP)
-            raise
-        except asyncio.CancelledError:
-            if not step.finished and not self.execution.cancelled:
-                parent._dropped += (step,)
             raise
         except Exception as error:
             parent._raised.append((error, step))
@@ -177,6 +185,21 @@ class Scope:
             self.closed = True
             parent._unfinished.discard(self)
             current.reset(token)
+
+    def _replay_in_turn(self, child: Step) -> "asyncio.Future[None]":
+        """Children that are replayed together end in the order in which they first did."""
+
+        def release() -> None:
+            waiting, self._replays = self._replays or [], None
+            for _, turn in sorted(waiting, key=lambda pair: pair[0]):
+                if not turn.done():
+                    turn.set_result(None)
+
+        if self._replays is None:
+            self._replays = []
+            self.execution.loop.call_soon(release)
+        self._replays.append((child.ended_at, turn := self.execution.loop.create_future()))
+        return turn
 
     def reload(self, load: Callable[[], T]) -> T:
         """Rebuild this step's stored result, whose type a deploy may have changed."""
@@ -217,8 +240,9 @@ class Scope:
             cancelled = self.execution.cancelled or (self.task and self.task.cancelling())
             if isinstance(error, asyncio.CancelledError) and cancelled:
                 raise
-            if (self.paused or self.execution.error) and not self._causes(error):
-                raise self.pause(self.paused or Paused.FOR_STOP) from None
+            # A child's error outweighs a pause, unless that would hide an effect whose outcome is unknown.
+            if self.paused and (self.execution.error or self.step.has_doubt_below() or not self._causes(error)):
+                raise Pause from None
             self.paused = Paused.NO
             self.save_state(final=True)
             if isinstance(error, asyncio.CancelledError):
@@ -233,13 +257,18 @@ class Scope:
         if self._state is not None and not self.paused:
             self._state.save(final)
 
+    def save_callers_state(self) -> None:
+        """A step's function may change a value that its caller had read, and won't be replayed to do so again."""
+        if self.parent and self.parent._state is not None:
+            self.parent._state.save(writer=self.state)
+
     def fail(self, error: Exception) -> None:
         self.execution.journal.add(Failed(self.step.id, now(), failures.store(error), self._causes(error)))
 
     def raise_error_beside(self, child: Step) -> None:
         """Raise the error of a sibling that failed after this child had started, if any."""
         for error, step in sorted(self._raised, key=lambda raised: raised[1].id):
-            if (step.ended_before or 0) > child.id:
+            if isinstance(error, Exception) and (step.ended_before or 0) > child.id:
                 raise error
 
     def _causes(self, error: BaseException) -> list[int]:

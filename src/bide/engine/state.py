@@ -11,7 +11,7 @@ from msgspec import Raw
 
 from bide.engine.merge import ABSENT, Unmergeable, merge
 from bide.engine.records import NULL, OUTSIDE, Change, Read, Wrote, now
-from bide.errors import StateConflict, UsageError
+from bide.errors import MissingUser, StateConflict, UsageError
 from bide.values import check_name, check_plain, decode, encode
 
 if TYPE_CHECKING:
@@ -97,11 +97,16 @@ class State(MutableMapping[str, Any]):
         with self._versions.lock:
             return super().setdefault(key, default)
 
-    def save(self, final: bool = False) -> None:
+    def save(self, final: bool = False, writer: "State | None" = None) -> None:
         """Write the changes made in place. Copies that a later read replaced are looked at only in the end."""
         with self._versions.lock:
             for copy in [*(self._outdated if final else ()), *self._copies.values()]:
-                self._save_change(copy)
+                (writer if writer is not None else self)._save_change(copy)
+
+    def changed_in_place(self) -> list[str]:
+        """The keys whose copies have changes that are not saved yet."""
+        held = [copy for copy in self._copies.values() if type(copy.value) in (list, dict)]
+        return [copy.key for copy in held if _dump(copy.key, copy.value, copy.raw) != copy.raw]
 
     def record_reads(self) -> None:
         """Reads matter only to code that is executed again, so they are recorded once it goes on to more."""
@@ -177,9 +182,9 @@ class State(MutableMapping[str, Any]):
         if not (in_place or rivals or OUTSIDE in writers):
             return ours  # An assignment that follows its own children's writes replaces them.
         try:
-            merged = merge(_load(seen.raw), _load(ours), _load(theirs), ours_win=not (writers if in_place else rivals))
+            merged = merge(_load(seen.raw), _load(ours), _load(theirs), ours_win=not writers)
         except Unmergeable:
-            rival = rivals[0].address if rivals else "other code"
+            rival = rivals[0].address if rivals else "another run" if OUTSIDE in writers else "its own child"
             raise StateConflict(
                 f"state[{seen.key!r}] was changed by {rival} after {step.address} read it, and this write would "
                 "undo that change. Read the key just before writing it, or use ctx.update."
@@ -190,7 +195,7 @@ class State(MutableMapping[str, Any]):
 def check_key(key: str, user_id: str | None) -> None:
     check_name(key, "A state key")
     if key.startswith("user:") and user_id is None:
-        raise UsageError(f"The state key {key!r} belongs to a user. Start the run with a user_id.")
+        raise MissingUser(f"The state key {key!r} belongs to a user. Start the run with a user_id.")
 
 
 def initial_writes(state: Mapping[str, Any], user_id: str | None) -> list[Wrote]:

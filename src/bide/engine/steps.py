@@ -1,7 +1,6 @@
 """The steps that users' code asks for: a function call, a map over items, an atomic update, a question."""
 
 import asyncio
-import contextlib
 import random
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
@@ -24,27 +23,39 @@ from bide.values import PLAIN, Codec, check_name, codec_for, decode, digest
 T = TypeVar("T")
 
 
-def own_line(scope: Scope) -> Scope:
+def own_line(scope: Scope, awaited: bool) -> Scope:
     """Refuse a call from a task other than the scope's own, where the order of calls would be a race."""
-    with contextlib.suppress(RuntimeError):  # No loop runs in a sync tool's thread.
-        if asyncio.current_task() is not scope.task and not scope.closed:
+    try:
+        task = asyncio.current_task()
+    except RuntimeError:  # This is a sync function's thread.
+        if awaited:
             raise UsageError(
-                "ctx.step, ctx.run and ctx.interrupt can't be called from another task, because a resumed run could "
-                "take them in another order. Use ctx.map, or call them here and gather what they return."
-            )
+                "ctx.step, ctx.run, ctx.map and ctx.update must be awaited. Make this function async."
+            ) from None
+        return scope
+    if task is not scope.task and not scope.closed:
+        raise UsageError(
+            "ctx.step, ctx.run and ctx.interrupt can't be called from another task, because a resumed run could "
+            "take them in another order. Use ctx.map, or call them here and gather what they return."
+        )
     return scope
 
 
 async def committed(scope: Scope, run: Callable[[], Awaitable[T]]) -> T:
     """Run a step for users' code, which sees its result or its error only once that is stored."""
     try:
-        result = await run()
-    except Exception:
+        try:
+            result = await run()
+        except Exception:
+            await scope.execution.commit()
+            raise
         await scope.execution.commit()
+        if scope.execution.cancelled or scope.held_cancellation:
+            raise asyncio.CancelledError
+    except asyncio.CancelledError as cancellation:
+        if scope.parent and not scope.execution.cancelled:
+            scope.parent.drop(scope.step, cancellation)
         raise
-    await scope.execution.commit()
-    if scope.execution.cancelled:  # A thread has held the cancellation up.
-        raise asyncio.CancelledError
     return result
 
 
@@ -56,11 +67,15 @@ def call(parent: Scope, name: str, fn: Callable[..., Any], args: Sequence[Any], 
     # Dependencies are never stored, and may differ on resume.
     storable = [None if arg is parent.execution.environment.deps else arg for arg in args]
 
+    def hold(thread: object) -> bool:
+        scope.held_cancellation = True
+        return False
+
     async def effect() -> Any:
         bound = partial(fn, *args)
-        value = await resolved(bound() if is_async(fn) else await in_thread(bound))
+        value = await resolved(bound() if is_async(fn) else await in_thread(bound, hold))
         try:
-            parent.save_state()  # The function may have changed a value that its caller had read.
+            scope.save_callers_state()
             return _as_replayed(value, codec, f"step {name!r}")
         except UnstorableValue as error:
             raise OutcomeUnknown(f"{error} The step did run: answer with its Outcome.") from error
@@ -115,6 +130,8 @@ def map_items(
     async def apply(index: int, scope: Scope) -> Any:
         value = await scope.settle(fn(scope, items[index]))
         scope.check_nothing_skipped()
+        if index == 0:  # Looking after every item would take quadratic time.
+            _refuse_changes_by_items(parent)
         return _as_replayed(value, codec, f"item {index}")
 
     async def body(scope: Scope) -> list[Any]:
@@ -133,11 +150,24 @@ def map_items(
                         raise
                     results[index] = error
 
-        await scope.join([work] * min(concurrency, len(items)))
+        try:
+            await scope.join([work] * min(concurrency, len(items)))
+        finally:
+            _refuse_changes_by_items(parent)
         return results
 
     scope = parent.child("map", "map", digest=digest(items), ordered=True)
     return committed(scope, lambda: scope.run(body, _ItemResults(scope.step, codec)))
+
+
+def _refuse_changes_by_items(caller: Scope) -> None:
+    if keys := caller.state.changed_in_place():
+        raise caller.execution.abort(
+            UsageError(
+                f"state[{keys[0]!r}] was changed in place by an item of ctx.map, which a resume would lose. "
+                "Use the item's own ctx.state, or return the value."
+            )
+        )
 
 
 def update(parent: Scope, key: str, fn: Callable[[Any], Any], default: Any) -> Awaitable[Any]:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from msgspec import Raw
 from msgspec.json import encode
 
+from bide.errors import UsageError
 from bide.messages import Message
 from bide.models.base import ToolSpec
 
@@ -32,6 +33,9 @@ class ToolEncoder:
         return [self._known.get(id(tool)) or self._first_time(tool) for tool in tools]
 
     def _first_time(self, tool: ToolSpec) -> Raw:
+        getattr(tool, "prepare", lambda: None)()  # A Tool subclass works out its schema when it is first used.
+        if not hasattr(tool, "schema"):
+            raise UsageError(f"A model takes tools with a name and a schema. Wrap {tool!r:.100} in bide.tool.")
         raw = Raw(encode(self._convert(tool)))
         # A tool that takes no weak reference is encoded every time.
         with suppress(TypeError):

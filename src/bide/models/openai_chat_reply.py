@@ -13,8 +13,9 @@ from bide.models.failures import garbled, reported
 _FINISH_REASONS = {
     **dict.fromkeys(["", "eos", "end_turn", "stop_sequence", "tool_calls", "tool_use", "function_call"], "stop"),
     **dict.fromkeys(["max_tokens", "model_length"], "length"),
+    "sensitive": "content_filter",
 }
-_FAILED_REASONS = ("error", "insufficient_system_resource")
+_FAILED_REASONS = ("error", "abort", "network_error", "insufficient_system_resource")
 
 
 class _Function(Struct):

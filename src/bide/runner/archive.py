@@ -6,17 +6,16 @@ import secrets
 import time
 from collections.abc import AsyncIterator, Mapping
 from datetime import UTC, datetime, timedelta
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 from msgspec import Raw, Struct
 
 from bide.agents.base import BaseAgent
 from bide.agents.prompts import PROMPTS, Language
-from bide.engine.execution import Execution
+from bide.engine.execution import Execution, shared_now
 from bide.engine.journal import Journal
 from bide.engine.records import Kept, Stopped, now
 from bide.engine.state import initial_writes
-from bide.engine.versions import is_shared
 from bide.errors import RunBusy, RunFinished, RunNotFound, SessionBusy, SessionExists, SessionNotFound, UsageError
 from bide.events import Status, StoredEvent
 from bide.messages import Message
@@ -69,8 +68,7 @@ class Archive:
 
     async def get(self, run_id: str) -> Result:
         run = await self._load(run_id)
-        known = {key: None for key in run.journal.state.writes if is_shared(key)}
-        shared = known | await self.store.shared_state(run.info.user_id)
+        shared = await shared_now(self.store, run.info, run.journal)
         return result_of(run.info, run.info.status, run.journal, shared, self.root)
 
     async def info(self, run_id: str) -> RunInfo:
@@ -87,6 +85,8 @@ class Archive:
         limit: int = 100,
     ) -> list[RunInfo]:
         """Newest first."""
+        if status not in (None, *get_args(Status)):
+            raise UsageError(f"status is one of {', '.join(get_args(Status))}, not {status!r}.")
         return await self.store.list_runs(status=status, session_id=session_id, user_id=user_id, limit=max(limit, 0))
 
     async def events(self, run_id: str, after: int = 0) -> AsyncIterator[StoredEvent]:

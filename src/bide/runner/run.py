@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 from collections.abc import AsyncIterator, Callable, Generator, Sequence
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
@@ -10,7 +11,7 @@ from bide.agents.payloads import INPUT, Entry
 from bide.agents.routing import route_of_next_turn
 from bide.agents.visit import AGENT_NOTE, Visit
 from bide.engine import failures
-from bide.engine.execution import Execution, Pause
+from bide.engine.execution import Execution, Pause, shared_now
 from bide.engine.records import Stopped, now
 from bide.engine.scope import Scope
 from bide.engine.tasks import wait_out
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from bide.runner.opening import Opening
     from bide.runner.runner import Runner
 
+log = logging.getLogger("bide")
 LISTENER_GRACE_SECONDS = 1
 Cancelled = Literal["cancelled", "timed_out", "finished"]
 
@@ -53,6 +55,10 @@ class Run:
         self._timed_out = self._given_up = False
         self._result: Result | None = None
         self._error: BaseException | None = None
+
+    def __del__(self) -> None:
+        if self._driver is None:
+            log.warning("Run %r was never awaited, iterated or started, so nothing happened.", self.run_id)
 
     async def start(self) -> "Run":
         """Return once the run's start, or its answers, are stored."""
@@ -154,7 +160,7 @@ class Run:
         execution, first_record = await self._opening.prepare()
         try:
             await execution.acquire(self._opening.write)
-            await execution.load_shared()
+            execution.outside = await shared_now(execution.store, execution.info, execution.journal)
             self._execution = execution
             self._broadcast.attach(execution, first_record)
             self._opened.set()

@@ -58,7 +58,7 @@ class Tool:
         name: str, description: str, schema: dict[str, Any], fn: Callable[..., Any], **options: Unpack[ToolOptions]
     ) -> "Tool":
         """`fn` gets the arguments by name, or as one dict if its only parameter is not among the properties."""
-        return _FunctionTool(fn, name, description, {"schema": schema, **options})
+        return tool(_FunctionTool(fn, name, description, {"schema": schema}), **options)
 
     def prepare(self) -> "Invoker":
         """Work out the name, description and schema, once. An agent does this when it is built."""
@@ -73,15 +73,10 @@ class Invoker:
         if not hasattr(tool, "run"):
             raise UsageError(f"{type(tool).__name__} needs a `run` method.")
         tool.name = tool.name or type(tool).__name__
-        if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", tool.name):
-            raise UsageError(f"Tool name {tool.name!r} must be 1 to 64 of A-Z, a-z, 0-9, _ and -. Pass name=.")
-        if not (tool.timeout is None or (isinstance(tool.timeout, int | float) and tool.timeout > 0)):
-            raise UsageError(f"The timeout of tool {tool.name!r} must be a number of seconds above 0, or None.")
-        self.confirm = _predicate_of(tool)
+        _check_options(tool)
         parameters, self._contexts = split_parameters(tool.run)
         description, descriptions = read_docstring(tool.run)
         tool.description = tool.description or description or inspect.cleandoc(type(tool).__doc__ or "")
-        self._tool = tool
         self._takes_dict: str | None = None
         self.is_async = is_async(tool.run)
         self.parameters: Parameters
@@ -92,13 +87,23 @@ class Invoker:
             self.parameters = TypedParameters(tool.name, parameters, descriptions)
             tool.schema = self.parameters.schema
 
-    def call(self, values: dict[str, Any], ctx: Context[Any]) -> Any:
+    def call(self, tool: Tool, values: dict[str, Any], ctx: Context[Any]) -> Any:
         if self._takes_dict:
             values = {self._takes_dict: values}
-        return self._tool.run(**values | dict.fromkeys(self._contexts, ctx))
+        return tool.run(**values | dict.fromkeys(self._contexts, ctx))
 
 
-def _predicate_of(tool: Tool) -> Callable[[dict[str, Any], Context[Any]], bool | Awaitable[bool]]:
+def _check_options(tool: Tool) -> None:
+    if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", tool.name):
+        raise UsageError(f"Tool name {tool.name!r} must be 1 to 64 of A-Z, a-z, 0-9, _ and -. Pass name=.")
+    if not (tool.timeout is None or (isinstance(tool.timeout, int | float) and tool.timeout > 0)):
+        raise UsageError(f"The timeout of tool {tool.name!r} must be a number of seconds above 0, or None.")
+    if not (isinstance(tool.idempotent, bool) and isinstance(tool.return_directly, bool)):
+        raise UsageError(f"idempotent and return_directly of tool {tool.name!r} must be True or False.")
+    predicate_of(tool)
+
+
+def predicate_of(tool: Tool) -> Callable[[dict[str, Any], Context[Any]], bool | Awaitable[bool]]:
     """The tool's `confirm`, as a function of the arguments and the context."""
     predicate: Any = tool.confirm
     if isinstance(predicate, bool):
@@ -123,8 +128,6 @@ def _first_parameter(fn: Callable[..., Any]) -> str | None:
 
 class _FunctionTool(Tool, Generic[P, R]):
     def __init__(self, fn: Callable[..., Any], name: str | None, description: str | None, options: Any) -> None:
-        if unknown := set(options) - {"schema", *_OPTIONS}:
-            raise UsageError(f"Unknown tool option: {', '.join(sorted(unknown))}.")
         if not callable(fn) or isinstance(fn, type):
             raise UsageError(f"A tool is a function or an instance of a Tool subclass, not {fn!r:.100}.")
         function_name = underlying(fn).__name__
@@ -132,6 +135,8 @@ class _FunctionTool(Tool, Generic[P, R]):
         # Wrapping a tool must never drop its options, `confirm` above all.
         if inner := next((layer for layer in layers(fn) if isinstance(layer, Tool)), None):
             vars(self).update({key: getattr(inner, key) for key in ("name", "description", *_OPTIONS)})
+            if inner._invoker and isinstance(inner._invoker.parameters, WrittenParameters):
+                self.schema = inner.schema
         self.run = self.__wrapped__ = fn
         self.name, self.description = name or self.name, description or self.description
         vars(self).update(options)
@@ -161,17 +166,29 @@ def tool(
 ) -> _FunctionTool[P, R]: ...
 @overload
 def tool(
+    fn: Tool, /, *, name: str | None = ..., description: str | None = ..., **options: Unpack[ToolOptions]
+) -> Tool: ...
+@overload
+def tool(
     *, name: str | None = ..., description: str | None = ..., **options: Unpack[ToolOptions]
 ) -> Callable[[Callable[P, R]], _FunctionTool[P, R]]: ...
 def tool(
-    fn: Callable[..., Any] | None = None,
+    fn: Callable[..., Any] | Tool | None = None,
     /,
     *,
     name: str | None = None,
     description: str | None = None,
     **options: Unpack[ToolOptions],
 ) -> Any:
-    """Make a tool of a typed function. Its docstring describes it and its parameters; `Tool` lists the options."""
+    """Make a tool of a typed function, or a copy of a tool with other options. `Tool` lists them."""
+    if unknown := set(options) - set(_OPTIONS):
+        raise UsageError(f"Unknown tool option: {', '.join(sorted(unknown))}.")
     if fn is None:
-        return lambda fn: _FunctionTool(fn, name, description, options)
-    return _FunctionTool(fn, name, description, options)
+        return lambda fn: tool(fn, name=name, description=description, **options)
+    if not isinstance(fn, Tool):
+        return _FunctionTool(fn, name, description, options)
+    fn.prepare()
+    changed = copy.copy(fn)  # Its `run` stays that of the original, and so does any state.
+    vars(changed).update(options, run=fn.run, name=name or fn.name, description=description or fn.description)
+    _check_options(changed)
+    return changed

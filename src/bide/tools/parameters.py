@@ -14,7 +14,7 @@ from bide.context import Context
 from bide.errors import UnstorableValue, UsageError
 from bide.functions import annotation_of, layers, underlying
 from bide.schemas import check_schema, schema_problem, to_json, validator_for
-from bide.values import decode, encode
+from bide.values import decode, encode, first_sentence
 
 _HEADING = "(?:Args|Arguments|Parameters|Params|Returns|Yields|Raises)"
 _INDENTED = r"(?:\n*[ \t].*\n)*"
@@ -100,7 +100,7 @@ class TypedParameters:
             self.schema = _untitled_schema(self._adapter)
             self.vary = "'default_factory'" in repr(self._adapter.core_schema)
         except PydanticUserError as error:
-            reason = str(error).splitlines()[0].split(". ")[0]
+            reason = first_sentence(error)
             raise UsageError(f"Tool {tool!r} has a parameter that JSON can't describe: {reason}.") from None
 
     def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
