@@ -1,7 +1,8 @@
 """A run that is crashed or cancelled at any commit ends as the unbroken run does.
 
 `BIDE_PROOF_TREES` sets how many trees are crashed at every commit, and `BIDE_PROOF_SEED` picks other trees than the
-usual ones. `pytest -s` prints how many cases ran, and how many of them used each feature.
+usual ones, which have seed 0. A tree that fails is shrunk only if a seed is given, since that can take minutes.
+`pytest -s` prints how many cases ran, and how many of them used each feature.
 """
 
 import asyncio
@@ -81,7 +82,7 @@ def prove(count: int, *plans: Plan, on_disk: bool = False) -> Counter[str]:
     @seed(SEED)
     @settings(
         max_examples=count,
-        phases=[Phase.generate, Phase.shrink],
+        phases=[Phase.generate, Phase.shrink] if "BIDE_PROOF_SEED" in os.environ else [Phase.generate],
         database=None,
         deadline=None,
         report_multiple_bugs=False,
