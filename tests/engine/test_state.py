@@ -299,6 +299,12 @@ async def test_a_write_in_finally_is_applied_once_though_the_run_fails_and_resum
         ctx.state["budget"] -= 10
         try:
             await ctx.step("charge", charge)
+            await ctx.step("ship", lambda: None)
+        except OSError:
+            await ctx.step("alert", lambda: None)
+            await ctx.step("page", lambda: None)
+            ctx.state["failed"] = True
+            raise
         finally:
             await ctx.step("log", lambda: None)
             ctx.state["budget"] += 10
@@ -306,4 +312,5 @@ async def test_a_write_in_finally_is_applied_once_though_the_run_fails_and_resum
     async with Runner(custom(run), store="memory") as runner:
         with pytest.raises(OSError):
             await runner.run("go", run_id="r", state={"budget": 100})
+        assert (await runner.get("r")).state == {"budget": 100, "failed": True}
         assert (await runner.resume("r")).state == {"budget": 100}

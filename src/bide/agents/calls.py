@@ -184,7 +184,7 @@ class _Call:
         except Exception:  # Whatever its clean-up raises, it has timed out.
             if not (self._deadline and self._deadline.expired()):
                 raise
-        if self._tool.idempotent and not self._scope.step.has_doubt_below():
+        if self._tool.idempotent and not any(self._scope.step.doubts_below()):
             raise ToolError(self._prompts.timed_out.format(seconds=seconds))
         raise OutcomeUnknown(
             f"{self._tool.name} timed out after {seconds:g} s. It may have taken effect, or still do so."

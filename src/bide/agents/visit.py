@@ -76,7 +76,9 @@ class Visit:
         declared = self.seat.agent._tree.get(agent.name) is agent and not self.seat.agent._transfers
         seat = (self.seat.find(agent.name) if declared else None) or Seat(agent)
         own_input = None if input is None else agent._store_input(input)
-        return Visit(self, scope, seat, Entry(own_input, declared, with_history=with_history), self.input, input)
+        # An agent that is itself the tool gets the model's recorded arguments, which can't have changed.
+        given = None if scope.step.kind == "tool" and not scope.step.attempts else input
+        return Visit(self, scope, seat, Entry(own_input, declared, with_history=with_history), self.input, given)
 
     def run_child(self, scope: Scope, agent: BaseAgent, input: Any) -> Awaitable[Any]:
         """`ctx.run`. The address is taken here, not at the await."""

@@ -7,10 +7,8 @@ import threading
 from collections.abc import Callable
 from typing import Any, Literal
 
-from msgspec import Raw
-
 from bide.engine.journal import Journal
-from bide.engine.records import NULL, OUTSIDE, Ended, Record, Stopped, Wrote, now
+from bide.engine.records import OUTSIDE, Ended, Record, Stopped, Wrote, assignment
 from bide.engine.versions import is_shared
 from bide.errors import BideError, RunLost, StoreError
 from bide.events import LiveEvent
@@ -61,7 +59,7 @@ class Execution:
     def refresh(self, key: str) -> None:
         """Note a shared key's value in the journal before it is used, so that a replay can see it too."""
         if key in self.outside and (value := self.outside.pop(key)) != self.journal.state.current(key):
-            self.journal.add(Wrote(OUTSIDE, now(), key, "set" if value else "delete", Raw(value) if value else NULL))
+            self.journal.add(assignment(OUTSIDE, key, value))
 
     def abort(self, error: BideError) -> Pause:
         self.error = self.error or error

@@ -1,13 +1,14 @@
 """A run's records, folded into a tree of steps. Live runs and loaded ones go through the same fold."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from msgspec import Raw
 
 from bide.engine import records as r
-from bide.engine.versions import Versions
+from bide.engine.versions import Versions, is_shared
 from bide.values import Codec
 
 
@@ -50,8 +51,15 @@ class Step:
             step = step.parent
         return chain[::-1]
 
-    def has_doubt_below(self) -> bool:
-        return any(child.in_doubt or child.has_doubt_below() for child in self.children.values() if not child.finished)
+    def doubts_below(self) -> "Iterator[Step]":
+        for child in self.children.values():
+            if not child.finished:
+                yield from [child] if child.in_doubt else []
+                yield from child.doubts_below()
+
+    @property
+    def is_asking(self) -> bool:
+        return any(question.answer is None for question in self.questions.values())
 
     @property
     def address(self) -> str:
@@ -78,6 +86,7 @@ class Journal:
         # By step, then by (at, key): the versions it read, and the (version, checksum) of what it wrote.
         self.reads: dict[int, dict[tuple[int, str], list[int]]] = {}
         self.writes: dict[int, dict[tuple[int, str], list[tuple[int, int]]]] = {}
+        self._before_failure: dict[str, int] = {}
         self.extend(records)
 
     def extend(self, records: Iterable[r.Record]) -> None:
@@ -128,14 +137,17 @@ class Journal:
             case r.Opened():
                 self.opened = record
             case r.Resumed():
-                self.stopped = None
+                self.stopped, self._before_failure = None, {}
             case r.Stopped():
                 self.stopped = record
                 if record.status == "failed":
-                    self._take_back(self.root)
+                    self._forget_reactions(dict(self._take_back(self.root)))
 
-    def _take_back(self, step: Step) -> None:
-        """Forget the errors that failed the run, so that a resume executes those steps again."""
+    def _take_back(self, step: Step) -> Iterator[tuple[int, int]]:
+        """Forget the errors that failed the run, so that a resume executes those steps again.
+
+        Yields each step that passed an error on, and how many marks it had by then.
+        """
         if step.failed is None:
             return
         causes = [self.steps[cause] for cause in step.failed.causes]
@@ -148,8 +160,23 @@ class Journal:
             if key in step.children:
                 step.children[key].optional = True
         del step.marks[kept:]
+        yield step.id, kept
         for cause in causes:
-            self._take_back(cause)
+            yield from self._take_back(cause)
+
+    def _forget_reactions(self, kept: dict[int, int]) -> None:
+        """What `except` and `finally` wrote last is undone on resume, since they then run again or not at all."""
+        for key, writes in self.state.writes.items():
+            version = len(writes)
+            while version and not is_shared(key) and (last := writes[version - 1]).at >= kept.get(last.step, math.inf):
+                for accesses in self.reads, self.writes:
+                    accesses.get(last.step, {}).pop((last.at, key), None)
+                self._before_failure[key] = version = version - 1
+
+    def resumption(self) -> list[r.Record]:
+        """The records with which the run goes on."""
+        undone = (r.assignment(0, key, self.state.value(key, version)) for key, version in self._before_failure.items())
+        return [r.Resumed(r.now()), *undone]
 
     def open_questions(self) -> list[Question]:
         """The unanswered questions that something still waits for, in the order of their steps' calls."""

@@ -144,6 +144,11 @@ class Wrote(_Record, tag="write"):
     checksum: int = 0
 
 
+def assignment(step: int, key: str, value: bytes | None) -> Wrote:
+    """A write that no code will replay."""
+    return Wrote(step, now(), key, "delete" if value is None else "set", NULL if value is None else Raw(value))
+
+
 class Emitted(_Record, tag="emit"):
     step: int
     time: int

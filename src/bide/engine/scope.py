@@ -149,7 +149,7 @@ class Scope:
         scope = self if asked or execution.branches else None
         # Inside an effect no place is safe: unwinding it would mean running it again.
         while scope and not scope.step.in_doubt:
-            if scope.halting or (asked and scope.parent is None):
+            if (scope.halting and not self.replaying) or (asked and scope.parent is None):
                 raise self.pause(Paused.FOR_STOP)
             scope = scope.parent
 
@@ -182,7 +182,7 @@ class Scope:
             parent._raised.append((error, step))
             raise
         finally:
-            self.closed = True
+            self.closed, self._state = True, None  # Its copies may be large.
             parent._unfinished.discard(self)
             current.reset(token)
 
@@ -241,7 +241,8 @@ class Scope:
             if isinstance(error, asyncio.CancelledError) and cancelled:
                 raise
             # A child's error outweighs a pause, unless that would hide an effect whose outcome is unknown.
-            if self.paused and (self.execution.error or self.step.has_doubt_below() or not self._causes(error)):
+            in_doubt = self.paused and any(step.is_asking for step in self.step.doubts_below())
+            if self.paused and (self.execution.error or in_doubt or not self._causes(error)):
                 raise Pause from None
             self.paused = Paused.NO
             self.save_state(final=True)

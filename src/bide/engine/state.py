@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec import Raw
 
 from bide.engine.merge import ABSENT, Unmergeable, merge
-from bide.engine.records import NULL, OUTSIDE, Change, Read, Wrote, now
+from bide.engine.records import NULL, OUTSIDE, Change, Read, Wrote, assignment, now
 from bide.errors import MissingUser, StateConflict, UsageError
 from bide.values import check_name, check_plain, decode, encode
 
@@ -204,7 +204,7 @@ def initial_writes(state: Mapping[str, Any], user_id: str | None) -> list[Wrote]
         raise UsageError(f"state must be a dict, not a {type(state).__name__}.")
     for key in state:
         check_key(key, user_id)
-    return [Wrote(0, now(), key, "set", Raw(_dump(key, value, None))) for key, value in state.items()]
+    return [assignment(0, key, _dump(key, value, None)) for key, value in state.items()]
 
 
 def _load(raw: bytes | None) -> Any:

@@ -15,7 +15,7 @@ from bide.agents.visit import Environment
 from bide.engine.execution import Execution
 from bide.engine.journal import Journal
 from bide.engine.questions import check_answer
-from bide.engine.records import Answered, Opened, Resumed, now
+from bide.engine.records import Answered, Opened, now
 from bide.engine.state import initial_writes
 from bide.errors import (
     InvalidAnswer,
@@ -170,7 +170,7 @@ class Resume:
                 check_resumable(Seat(root), step)
         run.past.messages += INPUT.load(journal.opened.input).as_messages()
         execution, first_record = _execution(self.runner, run, self.deps), len(journal.records)
-        journal.extend([Resumed(now()), *answers])
+        journal.extend([*journal.resumption(), *answers])
         return execution, first_record
 
     def _check_answers(self, journal: Journal) -> list[Answered]:
