@@ -1,32 +1,26 @@
 """A tool call, from the model's request to its result: validate, confirm, run, and report what went wrong."""
 
-import asyncio
 import inspect
 import logging
-import threading
-from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Raw
 from msgspec.structs import replace
 
-from bide.agents.live import announcer
+from bide.agents.invocation import Invocation
 from bide.agents.payloads import CALL_OUTCOME, CallOutcome
 from bide.agents.prompts import Prompts
 from bide.context import Actions, Context
 from bide.engine import failures, questions
 from bide.engine.records import NULL
 from bide.engine.scope import Scope
-from bide.errors import OutcomeUnknown, Rejected, ToolError, UnstorableValue
-from bide.events import ToolDelta
-from bide.functions import in_thread, resolved
+from bide.errors import Rejected, ToolError
 from bide.interrupts import Approve, Reject
 from bide.messages import ToolCall
-from bide.schemas import result_json
 from bide.tools import Tool
 from bide.tools.base import predicate_of
-from bide.values import PLAIN, as_text, decode, describe, encode, scrub
+from bide.values import PLAIN, decode, describe, encode, scrub
 
 if TYPE_CHECKING:
     from bide.agents.agent import Agent
@@ -83,7 +77,6 @@ def _refusal(text: str, error: str | None = None) -> CallOutcome:
 
 class _Call:
     note = ""
-    _deadline: asyncio.Timeout | None = None
 
     def __init__(self, tool: Tool, call: ToolCall, ctx: Context[Any], prompts: Prompts) -> None:
         self._tool, self._invoker, self._call = tool, tool.prepare(), call
@@ -116,10 +109,11 @@ class _Call:
             if isinstance(decision, Reject):
                 return self._rejected(decision.reason)
             values = decision
+        invocation = Invocation(tool, self._call, values, self._ctx)
         if tool._replayed:
-            return self._outcome(await scope.settle(self._invoke(values)))
+            return self._outcome(await scope.settle(invocation.result()))
         pinned = Raw(encode(scope.args)) if parameters.vary and not asks else NULL
-        return self._outcome(await questions.attempt(scope, partial(self._effect, values), PLAIN, pinned))
+        return self._outcome(await questions.attempt(scope, invocation.effect, PLAIN, pinned))
 
     def _hint(self) -> str:
         summary = self._tool.description.partition("\n")[0]
@@ -166,69 +160,3 @@ class _Call:
         if self._tool.return_directly:
             actions = replace(actions or Actions(), return_directly=True)
         return CallOutcome(Raw(result), actions=actions)
-
-    async def _effect(self, values: dict[str, Any]) -> bytes:
-        tool = self._tool
-        try:
-            return await (self._invoke(values) if tool.timeout is None else self._invoke_until(values, tool.timeout))
-        except UnstorableValue as error:
-            # bide itself stopped it, perhaps just after it had paid. A model that hears "failed" would try again.
-            if tool.idempotent or getattr(self._ctx.agent, "tool_errors", None) != "type":
-                raise
-            raise OutcomeUnknown(f"{tool.name} stopped midway, so it may have taken effect. {error}") from error
-
-    async def _invoke_until(self, values: dict[str, Any], seconds: float) -> bytes:
-        try:
-            async with asyncio.timeout(seconds) as self._deadline:
-                return await self._invoke(values)
-        except Exception:  # Whatever its clean-up raises, it has timed out.
-            if not (self._deadline and self._deadline.expired()):
-                raise
-        if self._tool.idempotent and not any(self._scope.step.doubts_below()):
-            raise ToolError(self._prompts.timed_out.format(seconds=seconds))
-        raise OutcomeUnknown(
-            f"{self._tool.name} timed out after {seconds:g} s. It may have taken effect, or still do so."
-        )
-
-    async def _invoke(self, values: dict[str, Any]) -> bytes:
-        """Call the function, and return its result as JSON."""
-        if self._invoker.is_async:
-            result = self._invoker.call(self._tool, values, self._ctx)
-        else:
-            result = await in_thread(partial(self._invoke_sync, values), self._abandon)
-        if not inspect.isasyncgen(result):
-            result = await resolved(result)
-            return result_json(list(result) if isinstance(result, Iterator) else result)
-        chunks, announce = [], announcer(self._scope)
-        try:
-            async for chunk in result:
-                chunks.append(Raw(result_json(chunk)))
-                announce(self._delta(chunks[-1]))
-        finally:
-            await result.aclose()
-        return result_json(_joined(chunks))
-
-    def _invoke_sync(self, values: dict[str, Any]) -> Any:
-        result = self._invoker.call(self._tool, values, self._ctx)
-        if not inspect.isgenerator(result):
-            return result
-        chunks, announce = [], announcer(self._scope)
-        for chunk in result:
-            chunks.append(Raw(result_json(chunk)))
-            self._scope.execution.loop.call_soon_threadsafe(announce, self._delta(chunks[-1]))
-        return _joined(chunks)
-
-    def _delta(self, chunk: Raw) -> ToolDelta:
-        return ToolDelta(as_text(chunk), self._call.id, self._call.name)
-
-    def _abandon(self, thread: threading.Thread) -> bool:
-        """A call that timed out may never return, so only closing the runner waits for its thread."""
-        expired = bool(self._deadline and self._deadline.expired())
-        if expired:
-            self._scope.execution.abandoned_threads.append(thread)
-        return expired
-
-
-def _joined(chunks: list[Raw]) -> Any:
-    values = [decode(chunk) for chunk in chunks]
-    return "".join(values) if all(type(value) is str for value in values) else values
