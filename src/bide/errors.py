@@ -110,3 +110,6 @@ class ModelError(BideError):
 
 class IncompleteReply(ModelError):
     """The model was cut off, filtered or refused, so its text is no answer."""
+
+    tokens: dict[str, int]
+    """The fields of its `Usage`. They were billed, so they are stored with the failure and count in the run's."""

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from bide.agents import conversation, history, instructions
 from bide.agents.live import announcer
@@ -105,7 +105,9 @@ class Dialogue:
             raise ModelError(f"The model of {name!r} must return an assistant Message, not {reply!r:.100}.")
         why = _INCOMPLETE.get(reply.finish_reason or "")
         if why and not (reply.finish_reason == "length" and reply.tool_calls):
-            raise IncompleteReply(f"The reply to {name!r} {why}. It began: {reply.text[:200]!r}")
+            error = IncompleteReply(f"The reply to {name!r} {why}. It began: {reply.text[:200]!r}")
+            error.tokens = asdict(reply.usage)
+            raise error
         content = list(reply.content)
         for index, block in enumerate(content):
             if type(block) is ToolCall:

@@ -13,9 +13,9 @@ from bide.agents.live import agent_path
 from bide.agents.payloads import AGENT_OUTCOME, CALL, INPUT, REPLY
 from bide.agents.prompts import Prompts
 from bide.engine.journal import Journal, Question
-from bide.engine.records import NULL, Kept, Record, Wrote, decode_batch
+from bide.engine.records import NULL, Ended, Failed, Kept, Record, Wrote, decode_batch
 from bide.engine.versions import Versions, is_shared
-from bide.errors import StoreError
+from bide.errors import IncompleteReply, StoreError
 from bide.events import Status
 from bide.interrupts import Interrupt
 from bide.messages import Message, Usage
@@ -114,10 +114,6 @@ def result_of(
         for key, value in (journal.state.snapshot() | shared).items()
         if value is not None and not (status in FINISHED and key.startswith("temp:"))
     }
-    usage = Usage()
-    for step in journal.steps:
-        if step.kind == "model" and step.output is not None:
-            usage += step.result(REPLY).usage
     output = None
     if status == "completed":
         outcome = journal.steps[1].result(AGENT_OUTCOME)
@@ -131,9 +127,20 @@ def result_of(
         interrupts=[] if status in FINISHED else [interrupt_of(question) for question in journal.open_questions()],
         state=state,
         messages=messages_of(journal),
-        usage=usage,
+        usage=_usage_of(journal),
         error=journal.stopped.error if journal.stopped else None,
     )
+
+
+def _usage_of(journal: Journal) -> Usage:
+    usage = Usage()
+    for record in journal.records:
+        if isinstance(record, Ended | Failed) and (step := journal.steps[record.step]).kind == "model":
+            if isinstance(record, Ended):
+                usage += step.result(REPLY).usage
+            elif record.failure.types[0][1] == IncompleteReply.__name__:
+                usage += Usage(**decode(record.failure.attributes.get("tokens", b"{}")))
+    return usage
 
 
 def interrupt_of(question: Question) -> Interrupt:
