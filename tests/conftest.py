@@ -1,9 +1,13 @@
+import signal
 from collections.abc import AsyncIterator
 from pathlib import Path
 
 import pytest
 
 from bide.stores import MemoryStore, SQLiteStore, Store
+
+# A shell ignores SIGINT in its background jobs, and the processes that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

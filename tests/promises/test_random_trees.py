@@ -76,10 +76,10 @@ async def compare(tree: Node, timing: int, plans: Iterable[Plan], on_disk: bool 
     return tally
 
 
-def prove(count: int, *plans: Plan, on_disk: bool = False) -> Counter[str]:
+def prove(count: int, *plans: Plan, on_disk: bool = False, batch: int = 0) -> Counter[str]:
     tally = Counter[str]()
 
-    @seed(SEED)
+    @seed(SEED + 1000 * batch)
     @settings(
         max_examples=count,
         phases=[Phase.generate, Phase.shrink] if "BIDE_PROOF_SEED" in os.environ else [Phase.generate],
@@ -104,14 +104,17 @@ def test_a_crash_before_or_after_any_commit_changes_nothing() -> None:
 
 
 def test_cancels_and_repeated_crashes_change_nothing_in_trees_that_use_every_feature() -> None:
-    tally = prove(3 * TREES, each_cancel, two_faults)
-
     ops = shapes.READS + shapes.WRITES + shapes.STEPS + shapes.UPDATES + shapes.MAPS + shapes.RUNS + shapes.FAILURES
     tools = ("sync tool", "async tool", "agent tool", "idempotent tool", "failing tool", "several calls")
     endings = ("exit", "exit_loop", "transfer_to_agent")
     answers = ("Approve", "Reject", "Outcome", "Rerun", "answered in part")
     stops = ("paused", "failed", "crashed", "cancelled", "cases with crash then crash")
-    assert [name for name in (*shapes.KINDS, *ops, *tools, *endings, *answers, *stops) if not tally[name]] == []
+    unreached = {*shapes.KINDS, *ops, *tools, *endings, *answers, *stops}
+    # Which trees a seed gives depends on the version of Hypothesis, so a rare feature may need another batch.
+    for batch in range(5):
+        if unreached:
+            unreached -= set(prove(3 * TREES, each_cancel, two_faults, batch=batch))
+    assert not unreached
 
 
 def test_the_same_holds_on_sqlite() -> None:
