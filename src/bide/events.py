@@ -10,6 +10,7 @@ from bide.interrupts import Interrupt
 from bide.messages import Message, ToolCall, ToolResult, Usage
 
 Status = Literal["running", "paused", "completed", "failed", "cancelled", "crashed", "abandoned"]
+FINISHED: tuple[Status, ...] = ("completed", "abandoned")
 
 
 class _Event(Struct, frozen=True, kw_only=True, tag_field="type"):

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from bide.agents.payloads import AGENT_OUTCOME, CALL, CALL_OUTCOME, ENTRY, REPLY
 from bide.agents.prompts import Prompts
 from bide.engine.journal import Step
-from bide.messages import Message, ToolCall
+from bide.messages import Message, Text, ToolCall
 from bide.values import as_text
 
 
@@ -32,8 +32,7 @@ def collect(step: Step, into: list[Message], prompts: Prompts | None = None) -> 
         for child in step.children.values():
             collect(child, into, prompts)
         if step.kind == "agent" and step.output is not None and (outcome := step.result(AGENT_OUTCOME)).spoken:
-            said = Message.assistant(as_text(outcome.output))
-            into.append(Message(said.role, said.content, author=step.name))
+            into.append(Message("assistant", (Text(as_text(outcome.output)),), author=step.name))
     return into
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from bide import Approve, Interrupt, Outcome, Reject, Rerun, RunBusy, RunFinished, UnknownInterrupt
+from bide import Approve, Interrupt, Outcome, Reject, Rerun, UnknownInterrupt
 from bide.cli.driver import Driver
 from bide.cli.invocation import FAILED, Invocation, assignments, command, json_or_text
 from bide.cli.pauses import OPTIONS
@@ -142,10 +142,7 @@ def resume(
     if edits and "approve" not in given:
         raise click.UsageError("--edit goes with --approve.")
     info = call.info(run_id)
-    if info.status in ("completed", "abandoned"):
-        raise RunFinished(f"Run {run_id!r} is {info.status}, so it has moved on and can't be resumed.")
-    if info.status == "running":
-        raise RunBusy(run_id)
+    info.check_resumable()
     answers = {}
     for name, text in given.items():
         interrupt = _chosen(call.wait(call.archive.get(run_id)).interrupts, interrupt_id)

@@ -65,7 +65,7 @@ class State(MutableMapping[str, Any]):
         check_key(key, self._execution.info.user_id)
         with self._versions.lock:
             old = self._copies.get(key)
-            in_place = bool(old and old.value is value and type(value) in (list, dict))
+            in_place = bool(old and old.value is value and _is_mutable(value))
             seen = old if old and (old.was_read or in_place) else None
             raw = None if value is ABSENT else _dump(key, value, old.raw if old else None)
             version = self._write(key, raw, seen, in_place)
@@ -105,7 +105,7 @@ class State(MutableMapping[str, Any]):
 
     def changed_in_place(self) -> list[str]:
         """The keys whose copies have changes that are not saved yet."""
-        held = [copy for copy in self._copies.values() if type(copy.value) in (list, dict)]
+        held = [copy for copy in self._copies.values() if _is_mutable(copy.value)]
         return [copy.key for copy in held if _dump(copy.key, copy.value, copy.raw) != copy.raw]
 
     def record_reads(self) -> None:
@@ -115,7 +115,7 @@ class State(MutableMapping[str, Any]):
             self._unrecorded = []
 
     def _hold(self, copy: _Copy) -> _Copy:
-        if (old := self._copies.get(copy.key)) and type(old.value) in (list, dict):
+        if (old := self._copies.get(copy.key)) and _is_mutable(old.value):
             self._outdated.append(old)
         self._copies[copy.key] = copy
         return copy
@@ -137,7 +137,7 @@ class State(MutableMapping[str, Any]):
         return version
 
     def _save_change(self, copy: _Copy) -> bool:
-        if type(copy.value) not in (list, dict):
+        if not _is_mutable(copy.value):
             return False
         try:
             raw = _dump(copy.key, copy.value, copy.raw)
@@ -207,6 +207,10 @@ def initial_writes(state: Mapping[str, Any], user_id: str | None) -> list[Wrote]
     return [assignment(0, key, _dump(key, value, None)) for key, value in state.items()]
 
 
+def _is_mutable(value: Any) -> bool:
+    return type(value) in (list, dict)
+
+
 def _load(raw: bytes | None) -> Any:
     return ABSENT if raw is None else decode(raw)
 
@@ -219,7 +223,7 @@ def _dump(key: str, value: Any, known: bytes | None) -> bytes:
         raw = b""
     if type(value) is list and (tail := _appended(known, raw)):
         check_plain(value[-len(decode(tail)) :], f"What was appended to state[{key!r}]")
-    elif raw != known or type(value) not in (list, dict):
+    elif raw != known or not _is_mutable(value):
         check_plain(value, f"state[{key!r}]")
     return raw
 

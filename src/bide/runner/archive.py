@@ -17,11 +17,11 @@ from bide.engine.journal import Journal
 from bide.engine.records import Kept, Stopped, now
 from bide.engine.state import initial_writes
 from bide.errors import RunBusy, RunFinished, RunNotFound, SessionBusy, SessionExists, SessionNotFound, UsageError
-from bide.events import Status, StoredEvent
+from bide.events import FINISHED, Status, StoredEvent
 from bide.messages import Message
 from bide.runner.projection import Projection
 from bide.runner.run import Cancelled, check_when
-from bide.runner.stored import FINISHED, LoadedRun, Past, Result, journal_of, remains_of, result_of
+from bide.runner.stored import LoadedRun, Past, Result, journal_of, remains_of, result_of
 from bide.stores import RunInfo, Store, StoredRun, When, open_store
 from bide.values import check_name, decode
 

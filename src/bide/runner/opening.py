@@ -29,7 +29,8 @@ from bide.errors import (
     UnknownInterrupt,
     UsageError,
 )
-from bide.runner.stored import FINISHED, LoadedRun, Past, journal_of
+from bide.events import FINISHED
+from bide.runner.stored import LoadedRun, Past, journal_of
 from bide.stores import Batch, RunInfo
 from bide.values import check_name
 
@@ -40,8 +41,8 @@ IfBusy = Literal["error", "replace"]
 
 
 class Opening(Protocol):
-    async def prepare(self) -> tuple[Execution, int]:
-        """An execution whose journal has the new records, and the index of the first. Nothing of it is stored yet."""
+    async def prepare(self) -> Execution:
+        """An execution whose journal has the new records, none of which is stored yet."""
         ...
 
     @property
@@ -76,7 +77,7 @@ class Start:
     def write(self) -> Callable[[RunInfo, int, Batch], Awaitable[None]]:
         return self.runner.store.create
 
-    async def prepare(self) -> tuple[Execution, int]:
+    async def prepare(self) -> Execution:
         root = self.runner.root
         for name in "run_id", "session_id", "user_id":
             if getattr(self, name) is not None:
@@ -99,7 +100,7 @@ class Start:
         past.messages += input.as_messages()
         execution = _execution(self.runner, LoadedRun(info, Journal(state=past.state), 0, past), self.deps)
         execution.journal.extend([opened, *writes])
-        return execution, 0
+        return execution
 
     async def _join(self, session_id: str) -> tuple[int, Past]:
         """Close the session's unfinished run, if that is allowed, and read what the session holds."""
@@ -150,16 +151,13 @@ class Resume:
     def write(self) -> Callable[[RunInfo, int, Batch], Awaitable[None]]:
         return self.runner.store.claim
 
-    async def prepare(self) -> tuple[Execution, int]:
+    async def prepare(self) -> Execution:
         root = self.runner.root
         if self.by is not None:
             check_name(self.by, "by")
         run = await self.runner._load(self.run_id)
         info, journal = run.info, run.journal
-        if info.status in FINISHED:
-            raise RunFinished(f"Run {info.run_id!r} is {info.status}, so it has moved on and can't be resumed.")
-        if info.status == "running":
-            raise RunBusy(info.run_id)
+        info.check_resumable()
         if info.root != root.name:
             raise ReplayMismatch(
                 f"Run {info.run_id!r} was started by {info.root!r}, not {root.name!r}. Resume it with that agent."
@@ -169,9 +167,9 @@ class Resume:
             if not step.finished:
                 check_resumable(Seat(root), step)
         run.past.messages += INPUT.load(journal.opened.input).as_messages()
-        execution, first_record = _execution(self.runner, run, self.deps), len(journal.records)
+        execution = _execution(self.runner, run, self.deps)
         journal.extend([*journal.resumption(), *answers])
-        return execution, first_record
+        return execution
 
     def _check_answers(self, journal: Journal) -> list[Answered]:
         if not isinstance(self.answers, Mapping):

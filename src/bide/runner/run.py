@@ -157,7 +157,8 @@ class Run:
             await self._runner._active.remove(self)
 
     async def _own(self) -> None:
-        execution, first_record = await self._opening.prepare()
+        execution = await self._opening.prepare()
+        first_record = execution.committed
         try:
             await execution.acquire(self._opening.write)
             execution.outside = await shared_now(execution.store, execution.info, execution.journal)

@@ -16,13 +16,12 @@ from bide.engine.journal import Journal, Question
 from bide.engine.records import NULL, Ended, Failed, Kept, Record, Wrote, decode_batch
 from bide.engine.versions import Versions, is_shared
 from bide.errors import IncompleteReply, StoreError
-from bide.events import Status
+from bide.events import FINISHED, Status
 from bide.interrupts import Interrupt
 from bide.messages import Message, Usage
 from bide.stores import RunInfo, Store, StoredRun
 from bide.values import decode, encode
 
-FINISHED: tuple[Status, ...] = ("completed", "abandoned")
 _decode_messages = msgspec.json.Decoder(list[Message]).decode
 
 

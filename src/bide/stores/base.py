@@ -6,8 +6,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from bide.errors import SessionBusy
-from bide.events import Status
+from bide.errors import RunBusy, RunFinished, SessionBusy
+from bide.events import FINISHED, Status
 
 When = Literal["now", "after_model", "after_tools", "safe_point"]
 
@@ -26,6 +26,13 @@ class RunInfo(Struct, frozen=True, kw_only=True):
     target: str | None = None
     status: Status = "running"
     created: datetime
+
+    def check_resumable(self) -> None:
+        """Raise `RunFinished` or `RunBusy` if its status rules a resume out."""
+        if self.status in FINISHED:
+            raise RunFinished(f"Run {self.run_id!r} is {self.status}, so it has moved on and can't be resumed.")
+        if self.status == "running":
+            raise RunBusy(self.run_id)
 
 
 class Batch(Struct, frozen=True):

@@ -7,7 +7,7 @@ from itertools import islice
 from msgspec.structs import replace
 
 from bide.errors import RunBusy, RunExists, RunLost, RunNotFound
-from bide.events import Status
+from bide.events import FINISHED, Status
 from bide.stores.base import Batch, RunInfo, Store, StoredRun, When, holder_of, session_in_use, tightened
 
 
@@ -153,7 +153,7 @@ class MemoryStore(Store):
             run.info = replace(run.info, status=batch.status)
             self._live_owners.discard(run.owner)
             self._stops.pop(run.info.run_id, None)
-        if batch.status in ("completed", "abandoned"):
+        if batch.status in FINISHED:
             self._idle_sessions[run.info.session_id] = None
             if len(self._idle_sessions) > self._keep:
                 self._forget(next(iter(self._idle_sessions)))
