@@ -1,5 +1,10 @@
 """Everything bide raises. Each message says what went wrong and what to do about it."""
 
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from bide.messages import Message
+
 
 class BideError(Exception):
     """The base of all of bide's errors."""
@@ -100,16 +105,42 @@ class Rejected(BideError):
 
 
 class ModelError(BideError):
-    """A model call failed. `status` is the HTTP status, if there was one."""
+    """A model call failed.
 
-    def __init__(self, message: str, *, status: int | None = None, retryable: bool = False) -> None:
+    Attributes:
+        status: The HTTP status, if there was one.
+        retry_after: How many seconds the server asked to wait.
+        reply: The reply that was not accepted, if there was one. It is not stored.
+        tokens: The fields of the `Usage` that was billed all the same. It counts in the run's.
+    """
+
+    reply: "Message | None" = None
+    tokens: dict[str, int] = {}  # noqa: RUF012
+
+    def __init__(
+        self, message: str, *, status: int | None = None, retryable: bool = False, retry_after: float | None = None
+    ) -> None:
         super().__init__(message)
-        self.status = status
-        self.retryable = retryable
+        self.status, self.retryable, self.retry_after = status, retryable, retry_after
 
 
 class IncompleteReply(ModelError):
-    """The model was cut off, filtered or refused, so its text is no answer."""
+    """The model was cut off, filtered or refused, so its text is no answer. `reason` is its `finish_reason`."""
 
-    tokens: dict[str, int]
-    """The fields of its `Usage`. They were billed, so they are stored with the failure and count in the run's."""
+    reason: str
+
+
+class ContextOverflow(ModelError):
+    """The conversation is longer than the model's context window."""
+
+
+class UnsupportedContent(ModelError):
+    """The model's protocol has no way to send a block, or to honour a setting."""
+
+
+class ReplyRejected(ModelError):
+    """The model's `reject_if` refused the reply of its last attempt."""
+
+
+class InvalidOutput(ModelError):
+    """An agent's answer still didn't fit its `output_type` after the corrections allowed."""

@@ -1,60 +1,47 @@
-"""Messages and their content blocks: what goes to a model and what comes back."""
+"""Messages: what goes to a model and what comes back."""
 
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
-import msgspec
 from msgspec import Struct
 
-from bide.errors import UnstorableValue
-from bide.values import MAX_DEPTH, check_plain
+from bide.blocks import (
+    Audio,
+    BaseMedia,
+    Block,
+    Citation,
+    File,
+    Image,
+    Media,
+    Reasoning,
+    ServerToolCall,
+    ServerToolResult,
+    Text,
+    ToolCall,
+    ToolResult,
+    Video,
+)
+from bide.errors import UsageError
 
-_decode_arguments = msgspec.json.Decoder(dict[str, Any]).decode
+__all__ = [
+    "Audio",
+    "Block",
+    "Citation",
+    "File",
+    "Image",
+    "Media",
+    "Message",
+    "Reasoning",
+    "ServerToolCall",
+    "ServerToolResult",
+    "Text",
+    "ToolCall",
+    "ToolResult",
+    "Usage",
+    "Video",
+]
 
-
-class _Block(Struct, frozen=True, omit_defaults=True, tag_field="type"):
-    pass
-
-
-class Text(_Block, frozen=True, tag="text"):
-    text: str
-
-
-class Reasoning(_Block, frozen=True, tag="reasoning"):
-    """A model's thinking. `opaque` holds signatures and the like, which go back only to `provider`."""
-
-    text: str
-    provider: str = ""
-    opaque: Any = None
-
-
-class ToolCall(_Block, frozen=True, tag="tool_call"):
-    """A model's request to run a tool. If its arguments were no JSON object, `malformed` has what it wrote."""
-
-    name: str
-    arguments: dict[str, Any] = {}
-    id: str = ""
-    malformed: str | None = None
-
-    @classmethod
-    def parse(cls, name: str, arguments: str, id: str = "") -> Self:
-        """Make a call from arguments that are still JSON text. No text means no arguments."""
-        try:
-            parsed = _decode_arguments(arguments.strip() or "{}")
-            if len(arguments) > 2 * MAX_DEPTH:
-                check_plain(parsed, name)  # What is nested too deeply might be stored, but not read back.
-            return cls(name, parsed, id)
-        except (msgspec.DecodeError, RecursionError, UnstorableValue):
-            return cls(name, {}, id, malformed=arguments)
-
-
-class ToolResult(_Block, frozen=True, tag="tool_result"):
-    call_id: str
-    name: str
-    text: str
-    is_error: bool = False
-
-
-Block = Text | Reasoning | ToolCall | ToolResult
+INCOMPLETE = ("length", "context_overflow", "content_filter", "refusal", "error")
+_NO_ANSWER = frozenset([*INCOMPLETE, "pause", "malformed_call"])
 
 
 class Usage(Struct, frozen=True, omit_defaults=True):
@@ -78,8 +65,13 @@ class Usage(Struct, frozen=True, omit_defaults=True):
 class Message(Struct, frozen=True, omit_defaults=True, dict=True):
     """One turn of a conversation. A `tool` message holds one `ToolResult`.
 
-    `finish_reason` is `"stop"`, `"tool_calls"`, `"length"`, `"content_filter"`, `"refusal"` or a provider's own
-    word. `author` is the agent that wrote the message or made the call.
+    Attributes:
+        finish_reason: Why a reply ended. Whole replies have `"stop"` or `"tool_calls"`. After `"pause"` (in the
+            provider's own tools) or `"malformed_call"`, the model is to be asked again. `"length"`,
+            `"context_overflow"`, `"content_filter"`, `"refusal"` and `"error"` mark a reply that is no answer.
+            Anything else is a provider's own word.
+        author: The agent that wrote the message or made the call.
+        model: Which of a `Failover`'s models wrote it.
     """
 
     role: Literal["system", "user", "assistant", "tool"]
@@ -87,6 +79,7 @@ class Message(Struct, frozen=True, omit_defaults=True, dict=True):
     finish_reason: str | None = None
     usage: Usage = Usage()
     author: str | None = None
+    model: str | None = None
 
     @classmethod
     def system(cls, text: str) -> Self:
@@ -94,15 +87,15 @@ class Message(Struct, frozen=True, omit_defaults=True, dict=True):
 
     @classmethod
     def user(cls, *content: str | Block) -> Self:
-        return cls("user", _blocks(content))
+        return cls("user", tuple(map(_block, content)))
 
     @classmethod
     def assistant(cls, *content: str | Block) -> Self:
-        return cls("assistant", _blocks(content))
+        return cls("assistant", tuple(map(_block, content)))
 
     @classmethod
-    def tool(cls, call: ToolCall, text: str, *, is_error: bool = False, author: str | None = None) -> Self:
-        return cls("tool", (ToolResult(call.id, call.name, text, is_error),), author=author)
+    def tool(cls, call: ToolCall, text: str, *media: Media, is_error: bool = False, author: str | None = None) -> Self:
+        return cls("tool", (ToolResult(call.id, call.name, text, is_error, media),), author=author)
 
     @property
     def text(self) -> str:
@@ -114,7 +107,18 @@ class Message(Struct, frozen=True, omit_defaults=True, dict=True):
         return "".join([block.text for block in self.content if isinstance(block, Reasoning)])
 
     @property
+    def media(self) -> list[Media]:
+        """Its images, audio, video and files, or those of the tool's result."""
+        blocks = (b for block in self.content for b in (block.media if isinstance(block, ToolResult) else [block]))
+        return [block for block in blocks if isinstance(block, BaseMedia)]
+
+    @property
+    def citations(self) -> list[Citation]:
+        return [block for block in self.content if isinstance(block, Citation)]
+
+    @property
     def tool_calls(self) -> list[ToolCall]:
+        """The calls that are to be run here, so not those that the provider ran."""
         return [block for block in self.content if isinstance(block, ToolCall)]
 
     @property
@@ -123,9 +127,18 @@ class Message(Struct, frozen=True, omit_defaults=True, dict=True):
 
     @property
     def is_answer(self) -> bool:
-        """Whether this reply ends its agent's work: it calls no tool, and is more than reasoning."""
-        return not self.tool_calls and (bool(self.text) or not self.reasoning)
+        """Whether this reply ends its agent's work: it is whole, calls no tool, and is more than reasoning."""
+        if self.finish_reason in _NO_ANSWER or self.tool_calls:
+            return False
+        return bool(self.text or self.media) or not any(isinstance(block, Reasoning) for block in self.content)
 
 
-def _blocks(content: tuple[str | Block, ...]) -> tuple[Block, ...]:
-    return tuple(Text(item) if isinstance(item, str) else item for item in content)
+def _block(item: str | Block) -> Block:
+    if isinstance(item, str):
+        return Text(item)
+    if not isinstance(item, Block):
+        raise UsageError(
+            f"A message holds text and content blocks, not a {type(item).__name__}. "
+            "For a file, use Image, Audio, Video or File with from_path, from_bytes or from_url."
+        )
+    return item

@@ -1,25 +1,98 @@
-"""Encodes each message and tool once, and keeps the JSON for as long as the object lives."""
+"""What all request encoders share. A message or tool is encoded once, and its JSON kept as long as it lives."""
 
+import base64
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from typing import Any
 
 from msgspec import Raw
 from msgspec.json import encode
+from msgspec.structs import replace
 
 from bide.errors import UsageError
-from bide.messages import Message
+from bide.messages import Block, Citation, Media, Message, Reasoning, ServerToolCall, ServerToolResult, Text, ToolResult
 from bide.models.base import ToolSpec
+from bide.models.failures import Failure, unsupported
+from bide.models.settings import Settings
+
+_TAKES: dict[str, Any] = {"system": Text, "user": Text | Media, "tool": ToolResult}
 
 
-def encode_messages(messages: Sequence[Message], dialect: str, convert: Callable[[Message], list[object]]) -> list[Raw]:
-    """The JSON of each message's items, of which it may have none. Equal `dialect`s must convert alike."""
+def encode_messages(
+    messages: Sequence[Message], signer: str, convert: Callable[[Message], list[Any]], variant: str = ""
+) -> list[Raw]:
+    """The JSON of each message's items, of which it may have none, without the brackets of their list.
+
+    `convert` gets each message as `portable` makes it. For one `signer` and `variant` it must always convert alike.
+    """
+    key = signer + variant
 
     def first_time(message: Message) -> Raw:
-        raw = message.__dict__[dialect] = Raw(encode(convert(message))[1:-1])
+        raw = message.__dict__[key] = Raw(encode(convert(portable(message, signer)))[1:-1])
         return raw
 
-    return [raw for message in messages if (raw := message.__dict__.get(dialect) or first_time(message))]
+    return [raw for message in messages if (raw := message.__dict__.get(key) or first_time(message))]
+
+
+def portable(message: Message, signer: str) -> Message:
+    """The message with nothing in it that only another provider understands.
+
+    Foreign signatures go, and so does foreign reasoning, which no provider accepts. Foreign citations and
+    server tools become text. So any `opaque` that is left is the signer's own.
+    """
+    if message.role != "assistant":
+        for block in message.content:
+            if not isinstance(block, _TAKES[message.role]):
+                raise unsupported(f"a {type(block).__name__} in a {message.role} message", "Move it to another role.")
+    if all(_is_portable(block, signer) for block in message.content):
+        return message
+    blocks = (block if _is_portable(block, signer) else _translated(block) for block in message.content)
+    return replace(message, content=tuple(filter(None, blocks)))
+
+
+def _is_portable(block: Block, signer: str) -> bool:
+    if isinstance(block, ToolResult) or (block.provider == signer and block.opaque is not None):
+        return True
+    if isinstance(block, Reasoning | Citation | ServerToolCall | ServerToolResult):
+        return block.provider == signer
+    return block.opaque is None
+
+
+def _translated(block: Block) -> Block | None:
+    match block:
+        case Reasoning() | ToolResult():
+            return None
+        case Citation():
+            return Text(f" [{block.url or block.title}]") if block.url or block.title else None
+        case ServerToolCall():
+            return Text(f"\n[{block.name}: {encode(block.arguments).decode()}]\n")
+        case ServerToolResult():
+            return Text(f"[{block.name} gave: {block.text}]\n") if block.text else None
+    return replace(block, provider="", opaque=None)
+
+
+def url_of(media: Media) -> str:
+    """Its own URL, or its data as one."""
+    return media.url or f"data:{media.media_type};base64,{base64.b64encode(media.data).decode()}"
+
+
+def as_plain_text(media: Media) -> str:
+    """A text file, for a protocol that has no place for one."""
+    return f"{media.label}\n{media.data.decode()}"
+
+
+def cannot_take(media: Media, where: str = "") -> Failure:
+    source = "by URL" if media.url else "as data"
+    return unsupported(f"{media.label} of type {media.media_type or 'unknown'}, given {source} {where}")
+
+
+def server_tools(settings: Settings, known: Mapping[str, Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    """The declarations of the tools that the provider is to run. `known` has those of the portable names."""
+    for tool in settings.server_tools or ():
+        if isinstance(tool, str) and tool not in known:
+            raise unsupported(f"the server tool {tool!r}")
+    return [known[tool] if isinstance(tool, str) else tool for tool in settings.server_tools or ()]
 
 
 class ToolEncoder:

@@ -8,6 +8,8 @@ from typing import Any
 
 import msgspec
 
+from bide.errors import ModelError, UnsupportedContent
+
 PROXY_ADVICE = "Check HTTPS_PROXY or HTTP_PROXY and its credentials, or list this host in NO_PROXY."
 _NO_QUOTA = "insufficient_quota"
 _FINAL_KINDS = (_NO_QUOTA, "invalid_request_error", "authentication_error", "permission_error", "not_found_error")
@@ -27,8 +29,10 @@ class Failure(Exception):
         status: int | None = None,
         retryable: bool = False,
         retry_after: float | None = None,
+        kind: type[ModelError] = ModelError,
     ) -> None:
         super().__init__(summary)
+        self.kind = kind
         self.detail = detail
         self.advice = advice
         self.status = status
@@ -95,6 +99,11 @@ def garbled(detail: str, *, retryable: bool = True) -> Failure:
     """The failure for a reply that is cut short or breaks its protocol."""
     advice = "If this lasts, check that the base URL is that of the model's API."
     return Failure("The reply can't be read", detail, advice=advice, status=200, retryable=retryable)
+
+
+def unsupported(what: str, advice: str = "Use a model that takes it, or leave it out.") -> Failure:
+    """The failure for a block or a setting that a protocol has no room for."""
+    return Failure("Its API can't take this", what, advice=advice, kind=UnsupportedContent)
 
 
 def _is_temporary(status: int) -> bool:

@@ -1,28 +1,24 @@
-"""What all models behind HTTP share: the retry loop, and one code path for whole and streamed replies."""
+"""What all models behind HTTP share: one attempt, from the encoded request to the decoded reply."""
 
-import asyncio
-import random
-from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
-from contextlib import AbstractAsyncContextManager, aclosing
-from typing import TYPE_CHECKING, ClassVar, Protocol, Self
+from abc import abstractmethod
+from collections.abc import Mapping
+from contextlib import aclosing
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Unpack, get_args
 
 import msgspec
 
 from bide.errors import ModelError, UsageError
-from bide.events import ModelDelta, Retry
+from bide.events import ModelDelta
 from bide.messages import Message
-from bide.models.base import ModelStream, Settings, ToolSpec
+from bide.models.base import OutputMode, Request, Responding, Response
 from bide.models.failures import Failure, secrets_in
 from bide.models.providers import Endpoint, Provider
+from bide.models.retry import RetryingModel, RetryOptions
+from bide.models.settings import Settings, merged
 from bide.models.sse import EventSplitter
 
 if TYPE_CHECKING:
     from bide.models.transport import Transport
-
-_NO_SETTINGS = Settings()
-_MAX_BACKOFF = 8
-_MAX_RETRY_AFTER = 120
 
 
 class Decoder(Protocol):
@@ -35,22 +31,30 @@ class Decoder(Protocol):
     def finished(self) -> bool:
         """Whether the reply is whole, though more events may follow."""
 
-    def feed(self, data: bytes) -> list[ModelDelta]:
-        """Take the JSON of one stream event, or of a whole reply."""
+    def feed(self, data: bytes) -> list[ModelDelta] | None:
+        """Take the JSON of one stream event, or of a whole reply. None means that it only keeps the line alive."""
 
     def reply(self) -> Message:
         """The message, provided that it was finished."""
 
 
-class HttpModel(ABC):
+class HttpModel(RetryingModel):
     """A protocol subclasses this with its headers, a request encoder and a reply decoder.
 
-    `timeout` is the longest silence, in seconds, to put up with. The environment is read at the first request.
+    The environment is read at the first request. `RetryingModel` has the other options.
+
+    Args:
+        name: The provider's name for the model.
+        base_url: What it is in that vendor's SDK.
+        api_key: The default is the provider's usual variable, which no other server is given.
+        timeout: The longest wait, in seconds, for a reply or for its next piece.
+        connect_timeout: The longest wait for a connection.
+        output_mode: How it is held to an agent's `output_type`, if not as bide would guess.
+        provider: Where it is hosted.
     """
 
+    protocol: ClassVar[str]
     default_provider: ClassVar[Provider]
-    backoff = 0.5
-    """Seconds before the first retry. It doubles with each further one."""
     max_reply_bytes = 2**27
 
     def __init__(
@@ -59,51 +63,46 @@ class HttpModel(ABC):
         *,
         base_url: str | None = None,
         api_key: str | None = None,
-        max_retries: int = 2,
         timeout: float = 600,
+        connect_timeout: float = 10,
+        output_mode: OutputMode | None = None,
         provider: Provider | None = None,
+        **options: Unpack[RetryOptions],
     ) -> None:
-        if not name or max_retries < 0 or not timeout > 0:
-            raise UsageError("A model needs a name, a max_retries of 0 or more, and a timeout above 0.")
+        super().__init__(**options)
+        if not name or not timeout > 0 or not connect_timeout > 0:
+            raise UsageError("A model needs a name, and timeouts above 0.")
+        if output_mode not in (None, *get_args(OutputMode)):
+            raise UsageError(f"output_mode is 'native', 'guided' or 'tool', not {output_mode!r}.")
         self.name = name
-        self.max_retries = max_retries
-        self._timeout = timeout
-        self._base_url = base_url
-        self._api_key = api_key
+        self._timeout, self._connect_timeout = timeout, connect_timeout
+        self._base_url, self._api_key = base_url, api_key
+        self._fixed_output_mode = output_mode
         self._provider = provider or self.default_provider
         self._located: tuple[Endpoint, Transport] | None = None
 
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.name!r})"
-
-    async def generate(
-        self, messages: Sequence[Message], *, tools: Sequence[ToolSpec] = (), settings: Settings | None = None
-    ) -> Message:
-        """Return the whole assistant message, or raise `ModelError`."""
-        return await _Call(self, messages, tools, settings or _NO_SETTINGS, stream=False).reply()
-
-    def stream(
-        self, messages: Sequence[Message], *, tools: Sequence[ToolSpec] = (), settings: Settings | None = None
-    ) -> AbstractAsyncContextManager[ModelStream]:
-        """Hand over the reply as it is written. A `Retry` voids the deltas before it."""
-        return _Call(self, messages, tools, settings or _NO_SETTINGS, stream=True)
+    def output_mode(self, schema: Mapping[str, Any], with_tools: bool) -> OutputMode:
+        try:
+            return self._fixed_output_mode or self._output_mode(self._locate()[0], schema, with_tools)
+        except Failure:  # The request will report it, where a Failover can go on.
+            return "tool"
 
     @abstractmethod
     def _headers(self, key: str) -> dict[str, str]: ...
 
     @abstractmethod
-    def _encode(
-        self,
-        endpoint: Endpoint,
-        messages: Sequence[Message],
-        tools: Sequence[ToolSpec],
-        settings: Settings,
-        stream: bool,
-    ) -> tuple[str, dict[str, object]]:
+    def _encode(self, endpoint: Endpoint, request: Request) -> tuple[str, dict[str, Any]]:
         """Return the request's path, below the base URL, and its body."""
 
     @abstractmethod
     def _decoder(self, endpoint: Endpoint) -> Decoder: ...
+
+    @abstractmethod
+    def _output_mode(self, endpoint: Endpoint, schema: Mapping[str, Any], with_tools: bool) -> OutputMode: ...
+
+    def _signer(self, endpoint: Endpoint) -> str:
+        """The `provider` of the blocks that this model writes. Only it gets their signatures back."""
+        return f"{self.protocol}@{endpoint.host}:{endpoint.port}"
 
     def _locate(self) -> "tuple[Endpoint, Transport]":
         if self._located is None:
@@ -111,93 +110,55 @@ class HttpModel(ABC):
             from bide.models.transport import Transport
 
             headers = self._headers(endpoint.key)
-            self._located = endpoint, Transport(endpoint, headers, self._timeout, self.max_reply_bytes)
+            transport = Transport(endpoint, headers, self._timeout, self._connect_timeout, self.max_reply_bytes)
+            self._located = endpoint, transport
         return self._located
 
-
-class _Call:
-    """One model call, with all of its attempts."""
-
-    def __init__(
-        self, model: HttpModel, messages: Sequence[Message], tools: Sequence[ToolSpec], settings: Settings, stream: bool
-    ) -> None:
-        self._model = model
-        self._settings = settings
-        self._outcome: Message | ModelError | None = None
-        self._deltas = self._run(messages, tools, stream)
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *exc_info: object) -> None:
-        await self._deltas.aclose()
-
-    def __aiter__(self) -> AsyncIterator[ModelDelta]:
-        return self._deltas
-
-    async def reply(self) -> Message:
-        async for _ in self._deltas:
-            pass
-        if isinstance(self._outcome, Message):
-            return self._outcome
-        raise self._outcome or UsageError("This stream was closed before its end. Await reply() inside `async with`.")
-
-    async def _run(
-        self, messages: Sequence[Message], tools: Sequence[ToolSpec], stream: bool
-    ) -> AsyncGenerator[ModelDelta, None]:
-        model, attempt = self._model, 0
-        while True:
-            attempt += 1
-            try:
-                endpoint, transport = model._locate()
-                path, body = self._request(endpoint, messages, tools, stream)
-                decoder = model._decoder(endpoint)
-                splitter = EventSplitter() if stream else _WholeBody()
-                response = transport.post(path, body, self._settings.extra_headers, decoder)
-                async with aclosing(response):
-                    async for chunk in response:
-                        for data in splitter.feed(chunk):
-                            for delta in decoder.feed(data):
-                                yield delta
-                self._outcome = decoder.reply()
-                return
-            except Failure as failure:
-                error, delay = self._error(failure), self._delay(failure, attempt)
-            # Raised out here, the error has no link to aiohttp's, which carries the request's headers.
-            if delay is None:
-                self._outcome = error
-                raise error
-            yield Retry(str(error), attempt, delay)
-            await asyncio.sleep(delay)
-
-    def _request(
-        self, endpoint: Endpoint, messages: Sequence[Message], tools: Sequence[ToolSpec], stream: bool
-    ) -> tuple[str, bytes]:
+    async def _attempt(self, request: Request) -> Responding:
+        deltas: list[ModelDelta] = []
         try:
-            path, body = self._model._encode(endpoint, messages, tools, self._settings, stream)
-            body.update(self._settings.extra_body or ())
-            return path, msgspec.json.encode(body)
+            endpoint, transport = self._locate()
+            path, body = self._body(endpoint, request)
+            decoder = self._decoder(endpoint)
+            splitter = EventSplitter() if request.stream else _WholeBody()
+            async with aclosing(transport.post(path, body, request.settings.extra_headers, decoder)) as response:
+                async for chunk in response:
+                    for data in splitter.feed(chunk):
+                        deltas += decoder.feed(data) or ()
+                    if deltas and request.stream:
+                        yield deltas
+                        deltas = []
+            outcome: Response | ModelError = Response(decoder.reply())
+        except Failure as failure:
+            outcome = self._error(failure, request.settings)
+        if isinstance(outcome, Response):
+            yield outcome
+            return
+        if deltas and request.stream:
+            yield deltas
+        # Raised out here, the error has no link to aiohttp's, which carries the request's headers.
+        raise outcome
+
+    def _body(self, endpoint: Endpoint, request: Request) -> tuple[str, bytes]:
+        try:
+            path, body = self._encode(endpoint, request)
+            extra = request.settings.extra_body
+            return path, msgspec.json.encode(merged(body, extra) if extra else body)
         except (TypeError, ValueError, RecursionError) as error:
             advice = "Check the messages, the tools' schemas and extra_body."
             raise Failure("The request can't be written as JSON", str(error), advice=advice) from None
 
-    def _delay(self, failure: Failure, attempt: int) -> float | None:
-        """Seconds until the next attempt, or None if there will be none."""
-        if not failure.retryable or attempt > self._model.max_retries:
-            return None
-        if failure.retry_after is not None:
-            return failure.retry_after if failure.retry_after <= _MAX_RETRY_AFTER else None
-        return min(self._model.backoff * 2.0 ** min(attempt - 1, 32), _MAX_BACKOFF) * random.uniform(0.75, 1)
-
-    def _error(self, failure: Failure) -> ModelError:
-        source, secrets = self._model.name, secrets_in(self._settings.extra_headers or {})
-        if self._model._located:
-            endpoint, transport = self._model._located
+    def _error(self, failure: Failure, settings: Settings) -> ModelError:
+        source, secrets = self.name, secrets_in(settings.extra_headers or {})
+        if self._located:
+            endpoint, transport = self._located
             source += f" at {endpoint.host}:{endpoint.port}"
             secrets += transport.secrets
         wait = f" The server asks to wait {failure.retry_after:g} s." if failure.retry_after else ""
         message = f"Model {source}: {failure.describe(secrets)}{wait}"
-        return ModelError(message, status=failure.status, retryable=failure.retryable)
+        return failure.kind(
+            message, status=failure.status, retryable=failure.retryable, retry_after=failure.retry_after
+        )
 
 
 class _WholeBody:

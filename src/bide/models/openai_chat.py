@@ -1,14 +1,14 @@
 """Requests in the Chat Completions protocol, which OpenAI and most other servers speak."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 from msgspec.json import encode
 
 from bide.messages import Message, Reasoning, ToolCall
-from bide.models.base import Settings, ToolSpec
+from bide.models.base import OutputMode, Request, ToolSpec
 from bide.models.encoding import ToolEncoder, encode_messages
 from bide.models.http import HttpModel
 from bide.models.openai_chat_reply import ChatDecoder
@@ -24,25 +24,24 @@ class OpenAIChat(HttpModel):
     Without `base_url` it uses OPENAI_BASE_URL and OPENAI_API_KEY. That key is never sent to another server.
     """
 
-    default_provider = OPENAI
+    protocol, default_provider = "openai-chat", OPENAI
 
     def _headers(self, key: str) -> dict[str, str]:
         return {"Authorization": f"Bearer {key}"} if key else {}
 
-    def _encode(
-        self,
-        endpoint: Endpoint,
-        messages: Sequence[Message],
-        tools: Sequence[ToolSpec],
-        settings: Settings,
-        stream: bool,
-    ) -> tuple[str, dict[str, object]]:
-        provider = _provider_id(endpoint)
+    def _output_mode(self, endpoint: Endpoint, schema: Mapping[str, Any], with_tools: bool) -> OutputMode:
+        return "tool"
+
+    def _encode(self, endpoint: Endpoint, request: Request) -> tuple[str, dict[str, Any]]:
+        messages, tools, settings, stream = request.messages, request.tools, request.settings, request.stream
+        provider = self._signer(endpoint)
         # In thinking mode DeepSeek wants the field on every call, also on one that another model made.
         pad_reasoning = self._provider is DEEPSEEK or endpoint.host == "api.deepseek.com"
         convert = partial(_items, provider, pad_reasoning)
-        dialect = f"{provider} padded" if pad_reasoning else provider
-        body: dict[str, object] = {"model": self.name, "messages": encode_messages(messages, dialect, convert)}
+        body: dict[str, object] = {
+            "model": self.name,
+            "messages": encode_messages(messages, provider, convert, " padded" * pad_reasoning),
+        }
         if tools:
             body["tools"] = _encode_tools(tools)
             if settings.tool_choice:
@@ -62,11 +61,7 @@ class OpenAIChat(HttpModel):
         return "/chat/completions", body
 
     def _decoder(self, endpoint: Endpoint) -> ChatDecoder:
-        return ChatDecoder(_provider_id(endpoint))
-
-
-def _provider_id(endpoint: Endpoint) -> str:
-    return f"openai-chat@{endpoint.host}:{endpoint.port}"
+        return ChatDecoder(self._signer(endpoint))
 
 
 @ToolEncoder

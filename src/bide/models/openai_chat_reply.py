@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from bide.events import ModelDelta, ReasoningDelta, TextDelta, ToolCallDelta
 from bide.messages import Block, Message, Reasoning, Text, ToolCall, Usage
+from bide.models.decoding import event_reader
 from bide.models.failures import garbled, reported
 
 _FINISH_REASONS = {
@@ -83,7 +84,7 @@ class _OpenCall(Struct):
     extra_content: Any = None
 
 
-_decode_chunk = msgspec.json.Decoder(_Chunk).decode
+_read_chunk = event_reader(_Chunk)
 
 
 class ChatDecoder:
@@ -105,12 +106,7 @@ class ChatDecoder:
         if self.ended or data == b"[DONE]":
             self.ended = True
             return deltas
-        try:
-            chunk = _decode_chunk(data)
-        except (ValueError, RecursionError) as error:
-            if data.lstrip()[:1] in b"{[":
-                raise garbled(str(error)) from None
-            raise garbled(data.decode(errors="replace"), retryable=False) from None
+        chunk = _read_chunk(data)
         if chunk.error or (chunk.message and not chunk.choices):
             raise reported(msgspec.json.decode(data))
         self._usage = chunk.usage or (chunk.x_groq.usage if chunk.x_groq else None) or self._usage
@@ -136,7 +132,7 @@ class ChatDecoder:
             raise garbled("it ended before the model had finished")
         blocks: list[Block] = []
         if opaque := self._opaque():
-            blocks.append(Reasoning("".join(self._reasoning), self._provider, opaque))
+            blocks.append(Reasoning("".join(self._reasoning), provider=self._provider, opaque=opaque))
         if self._text:
             blocks.append(Text("".join(self._text)))
         for call in self._calls:

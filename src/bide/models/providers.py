@@ -90,4 +90,6 @@ DASHSCOPE = Provider("DASHSCOPE", "https://dashscope-intl.aliyuncs.com/compatibl
 DEEPSEEK = Provider("DEEPSEEK", "https://api.deepseek.com")
 OLLAMA = _Ollama("OLLAMA", "http://127.0.0.1:11434/v1", needs_key=False)
 OPENROUTER = Provider("OPENROUTER", "https://openrouter.ai/api/v1")
+ANTHROPIC = Provider("ANTHROPIC", "https://api.anthropic.com")
+GEMINI = Provider("GEMINI", "https://generativelanguage.googleapis.com")
 GROQ = Provider("GROQ", "https://api.groq.com/openai/v1")

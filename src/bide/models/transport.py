@@ -19,7 +19,6 @@ from bide.models.http import Decoder
 from bide.models.pool import current_pool
 from bide.models.providers import Endpoint, origin
 
-_CONNECT_TIMEOUT = 10
 _LINGER = 0.25
 _MAX_ERROR_BYTES = 2**20
 _LARGE_REQUEST_BYTES = 2**19
@@ -29,7 +28,9 @@ _CA_VARIABLES = ("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA
 class Transport:
     """All that stays the same between one model's requests. It belongs to no event loop."""
 
-    def __init__(self, endpoint: Endpoint, headers: Mapping[str, str], timeout: float, max_bytes: int) -> None:
+    def __init__(
+        self, endpoint: Endpoint, headers: Mapping[str, str], timeout: float, connect_timeout: float, max_bytes: int
+    ) -> None:
         base = URL(endpoint.base_url)
         self._base = base.with_user(None)
         self._urls: dict[str, URL] = {}
@@ -40,7 +41,7 @@ class Transport:
         uses_tls = any(url and url.scheme == "https" for url in (base, self._proxy))
         ca_paths = tuple(os.environ.get(name, "") for name in _CA_VARIABLES)
         self._ssl: ssl.SSLContext | bool = _trusting(ca_paths) if uses_tls and any(ca_paths) else True
-        self._timeout = aiohttp.ClientTimeout(connect=min(timeout, _CONNECT_TIMEOUT), sock_read=timeout)
+        self._timeout = aiohttp.ClientTimeout(connect=min(timeout, connect_timeout), sock_read=timeout)
         self._max_bytes = max_bytes
         verb = "Check" if endpoint.key else "No key was sent: " + ("set" if endpoint.key_source.isupper() else "pass")
         self._key_advice = f"{verb} {endpoint.key_source}."
