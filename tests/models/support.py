@@ -1,6 +1,7 @@
 import asyncio
 import json
 import traceback
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -12,6 +13,20 @@ from bide.models import Model, StreamingModel
 from tests.mock_openai import PATIENCE, Raw, Request
 
 HI = [Message.user("Hi")]
+RECORDINGS = Path(__file__).parents[3] / "shared" / "wire"
+
+
+def recording(protocol: str, name: str) -> tuple[dict[str, Any], Raw]:
+    """A real provider's exchange and its response. They are kept outside the repository, so this may skip the test."""
+    if not (RECORDINGS / protocol).is_dir():
+        pytest.skip(f"the recordings are not in ../shared/wire/{protocol}")
+    recorded = json.loads((RECORDINGS / protocol / f"{name}.json").read_text(encoding="utf-8"))
+    response = recorded["response"]
+    return recorded, Raw(response["body"], response["status"], {"Content-Type": response["content_type"]})
+
+
+def recording_names(protocol: str) -> list[str]:
+    return sorted(path.stem for path in (RECORDINGS / protocol).glob("*.json")) or ["absent"]
 
 
 async def streamed(model: StreamingModel, messages: list[Message] = HI) -> tuple[list[ModelDelta], Message]:

@@ -69,6 +69,8 @@ class Endpoint(Struct, frozen=True):
     port: int
     key: str
     key_source: str
+    vertex: bool = False
+    """It is Vertex AI. The base URL then ends in `/publishers/NAME`, and the key is empty: a token is sent instead."""
 
     def __repr__(self) -> str:
         return f"Endpoint({self.host}:{self.port})"
