@@ -11,10 +11,12 @@ from pathlib import Path
 import pytest
 
 from bide import ToolCall
-from tests.mock_openai import PATIENCE, MockOpenAI, Request
+from tests.mock_openai import PATIENCE, MockOpenAI, Raw, Request
+from tests.mock_server import MockServer, event
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 NAMES = sorted(path.name for path in EXAMPLES.glob("*.py"))
+HARMLESS = {"reasoning": "A shop sign.", "is_harmful": False, "risk_level": "none", "tags": []}
 
 
 @pytest.fixture
@@ -118,13 +120,32 @@ def test_ctrl_c_stops_at_a_safe_point_and_the_printed_command_goes_on(server):
     assert len(server.requests) == 3
 
 
+def test_an_image_is_read_and_judged_on_gemini_and_one_that_it_blocks_never_passes_as_harmless(server, monkeypatch):
+    def says(text: str) -> Raw:
+        return Raw(event({"candidates": [{"content": {"parts": [{"text": text}]}, "finishReason": "STOP"}]}))
+
+    Path("sign.png").write_bytes(b"\x89PNG\r\n\x1a\n")
+    blocked = Raw(event({"promptFeedback": {"blockReason": "PROHIBITED_CONTENT"}}))
+    with MockServer(says("OPEN"), says(json.dumps(HARMLESS)), blocked) as gemini:
+        monkeypatch.setenv("BIDE_MODEL", "gemini:gemini-2.5-flash")
+        monkeypatch.setenv("GOOGLE_GEMINI_BASE_URL", gemini.origin)
+        verdicts = [json.loads(python(EXAMPLES / "moderate_image.py", "sign.png")[0]) for _ in range(2)]
+
+    assert (verdicts[0], verdicts[1]["is_harmful"]) == (HARMLESS, True)
+    judged = gemini.requests[1].body
+    assert "iVBORw0KGgo=" in str(judged["contents"]) and "[ocr] said: OPEN" in str(judged["contents"])
+    assert [setting["threshold"] for setting in judged["safetySettings"]] == ["BLOCK_NONE"] * 4
+    assert set(judged["generationConfig"]["responseJsonSchema"]["properties"]) == set(HARMLESS)
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_the_command_line_runs_each_examples_agent(server, name):
-    server.default = "Fine."
+    server.default = json.dumps(HARMLESS) if name == "moderate_image.py" else "Fine."
     [line] = python("-c", "from bide.cli import main; main()", "run", EXAMPLES / name, "tea", "--json")
     result = json.loads(line)
     quotes = [{"shop": "south", "product": "tea", "price": 18}, {"shop": "north", "product": "tea", "price": 21}]
-    assert (result["status"], result["output"]) == ("completed", quotes if name == "custom_agent.py" else "Fine.")
+    expected = {"custom_agent.py": quotes, "moderate_image.py": HARMLESS}.get(name, "Fine.")
+    assert (result["status"], result["output"]) == ("completed", expected)
 
 
 def test_an_example_says_which_variable_names_its_model():

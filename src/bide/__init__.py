@@ -4,13 +4,16 @@ from bide.agents import Agent, BaseAgent, LoopAgent, ParallelAgent, SequentialAg
 from bide.context import Context
 from bide.errors import (
     BideError,
+    ContextOverflow,
     IncompleteReply,
     InvalidAnswer,
+    InvalidOutput,
     MissingStateKey,
     ModelError,
     OutcomeUnknown,
     Rejected,
     ReplayMismatch,
+    ReplyRejected,
     RunBusy,
     RunExists,
     RunFinished,
@@ -26,11 +29,12 @@ from bide.errors import (
     TooManyTurns,
     UnknownInterrupt,
     UnstorableValue,
+    UnsupportedContent,
     UsageError,
 )
 from bide.events import Event
 from bide.interrupts import Approve, Interrupt, Outcome, Reject, Rerun
-from bide.messages import Message, ToolCall
+from bide.messages import Audio, File, Image, Message, ToolCall, Video
 from bide.models import Model, Settings
 from bide.runner import Result, Run, Runner
 from bide.stores import Store
@@ -39,13 +43,18 @@ from bide.tools import Tool, tool
 __all__ = [
     "Agent",
     "Approve",
+    "Audio",
     "BaseAgent",
     "BideError",
     "Context",
+    "ContextOverflow",
     "Event",
+    "File",
+    "Image",
     "IncompleteReply",
     "Interrupt",
     "InvalidAnswer",
+    "InvalidOutput",
     "LoopAgent",
     "Message",
     "MissingStateKey",
@@ -57,6 +66,7 @@ __all__ = [
     "Reject",
     "Rejected",
     "ReplayMismatch",
+    "ReplyRejected",
     "Rerun",
     "Result",
     "Run",
@@ -81,6 +91,8 @@ __all__ = [
     "ToolError",
     "UnknownInterrupt",
     "UnstorableValue",
+    "UnsupportedContent",
     "UsageError",
+    "Video",
     "tool",
 ]

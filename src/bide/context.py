@@ -96,7 +96,7 @@ class Context(Generic[D]):
         """Run `fn(*args)` once and store its result, which is rebuilt from its return annotation."""
         return steps.call(self._line(), name, fn, args, idempotent)
 
-    def run(self, agent: "BaseAgent", input: Any = None) -> Awaitable[Any]:
+    def run(self, agent: "BaseAgent[T]", input: Any = None) -> Awaitable[T]:
         """Run an agent and return its output. With no `input`, it gets that of the agent that calls it."""
         return self._visit.run_child(self._line(), agent, input)
 

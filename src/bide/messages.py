@@ -40,8 +40,7 @@ __all__ = [
     "Video",
 ]
 
-INCOMPLETE = ("length", "context_overflow", "content_filter", "refusal", "error")
-_NO_ANSWER = frozenset([*INCOMPLETE, "pause", "malformed_call"])
+_NO_ANSWER = frozenset(["length", "context_overflow", "content_filter", "refusal", "error", "pause", "malformed_call"])
 
 
 class Usage(Struct, frozen=True, omit_defaults=True):

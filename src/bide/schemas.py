@@ -1,11 +1,11 @@
 """JSON Schema checks, and the JSON form of values that come from outside. Both libraries load when first needed."""
 
-import contextlib
 import json
 from typing import Any
 
 import msgspec
 
+from bide.blocks import Media, Text
 from bide.errors import BideError, UnstorableValue, UsageError
 from bide.values import decode, describe, encode, scrub, text_of
 
@@ -23,24 +23,57 @@ def to_json(value: Any, name: str, refusal: type[BideError] = UnstorableValue) -
     return raw
 
 
-def result_json(value: Any) -> bytes:
-    """A tool has had its effect by now, so whatever it returns must become something that a model can read."""
+def result_json(value: Any, media: list[Media]) -> bytes:
+    """A tool has had its effect by now, so whatever it returns must become something that a model can read.
+
+    Media, however deep in the value, move to `media` and leave their labels behind.
+    """
     if type(value) is str:
         return encode(scrub(value))
     import pydantic_core
 
-    options: dict[str, Any] = {"by_alias": True, "inf_nan_mode": "strings", "fallback": _unknown}
-    with contextlib.suppress(ValueError, RecursionError):
-        return pydantic_core.to_json(value, **options)
-    with contextlib.suppress(ValueError, RecursionError):  # It holds binary data or a lone surrogate.
-        data = pydantic_core.to_jsonable_python(value, bytes_mode="base64", **options)
-        return encode(scrub(json.dumps(data, ensure_ascii=False)))
-    # Not its repr, which would show the fields that a model excludes.
-    return encode(f"The tool succeeded, and returned a {type(value).__name__} that has no JSON form.")
+    def unknown(part: Any) -> Any:
+        if isinstance(part, Media):
+            found.append(part)
+            return part.label
+        if isinstance(part, Text):
+            return part.text
+        if isinstance(part, msgspec.Struct):
+            return {field.encode_name: getattr(part, field.name) for field in msgspec.structs.fields(part)}
+        return text_of(part)
+
+    found: list[Media] = []
+    if _is_content(value):
+        value = scrub("\n".join([part if isinstance(part, str) else unknown(part) for part in value]))
+    options: dict[str, Any] = {"by_alias": True, "inf_nan_mode": "strings", "fallback": unknown}
+    try:
+        raw = pydantic_core.to_json(value, **options)
+    except (ValueError, RecursionError):  # It holds binary data or a lone surrogate.
+        found.clear()
+        try:
+            data = pydantic_core.to_jsonable_python(value, bytes_mode="base64", **options)
+            raw = encode(scrub(json.dumps(data, ensure_ascii=False)))
+        except (ValueError, RecursionError):
+            # Not its repr, which would show the fields that a model excludes.
+            raw = encode(f"The tool succeeded, and returned a {type(value).__name__} that has no JSON form.")
+    media += found
+    return raw
 
 
-def _unknown(value: Any) -> Any:
-    return msgspec.to_builtins(value) if isinstance(value, msgspec.Struct) else text_of(value)
+def _is_content(value: Any) -> bool:
+    """Whether it is a list of content blocks, perhaps with text among them."""
+    if not isinstance(value, list | tuple) or not all(isinstance(part, str | Text | Media) for part in value):
+        return False
+    return not all(isinstance(part, str) for part in value)
+
+
+def as_object(schema: dict[str, Any], key: str) -> tuple[dict[str, Any], bool]:
+    """A schema whose root is an object, as models need, and whether it had to be put under `key` for that."""
+    if "properties" in schema:
+        return schema, False
+    inner = {name: value for name, value in schema.items() if name != "$defs"}
+    definitions = {"$defs": schema["$defs"]} if "$defs" in schema else {}
+    return {"type": "object", "properties": {key: inner}, "required": [key], **definitions}, True
 
 
 def validator_for(schema: dict[str, Any]) -> Any:

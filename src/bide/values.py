@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import msgspec
 
 from bide.errors import UnstorableValue, UsageError
+from bide.typed_dicts import for_pydantic
 
 if TYPE_CHECKING:
     from pydantic import TypeAdapter
@@ -206,6 +207,7 @@ def _make_codec(annotation: Any) -> Codec:
         return StructCodec(annotation)
     from pydantic import ConfigDict, PydanticUserError, TypeAdapter
 
+    annotation = for_pydantic(annotation)
     try:
         try:
             binary = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")

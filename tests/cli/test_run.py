@@ -104,3 +104,13 @@ def test_piped_chat_keeps_one_session_and_ends_at_a_pause(bide, server):
         "pay",
     ]
     bide("run", "team.py", "Hi", "--session", "s").assert_refused(1, "`bide abandon ")
+
+
+def test_attached_files_reach_the_model_and_a_missing_one_is_bad_usage(bide, server):
+    Path("scan.png").write_bytes(b"\x89PNG\r\n\x1a\n")
+    server.add("A scan.")
+    assert bide("run", "team.py", "What is it?", "--attach", "scan.png").out == "A scan.\n"
+    text, image = server.requests[0].messages[-1]["content"]
+    assert (text["text"], image["image_url"]["url"]) == ("What is it?", "data:image/png;base64,iVBORw0KGgo=")
+    done = bide("run", "team.py", "What is it?", "--attach", "gone.png")
+    assert done.status == 2 and "'gone.png' can't be read" in done.err

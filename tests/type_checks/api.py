@@ -13,6 +13,7 @@ from bide import (
     BaseAgent,
     Context,
     Event,
+    Image,
     Interrupt,
     LoopAgent,
     Message,
@@ -29,7 +30,7 @@ from bide import (
     tool,
 )
 from bide.events import Interrupted, MessageEvent, RunEnd, TextDelta, ToolEnd
-from bide.models import OpenAIChat, ToolSpec
+from bide.models import Failover, OpenAIChat, ToolSpec
 from bide.testing import ScriptedModel
 from bide.tools import ask_user, exit_loop
 
@@ -203,3 +204,15 @@ async def models() -> None:
         async for delta in stream:
             by_type(delta)
         assert_type(await stream.reply(), Message)
+
+
+async def typed_answers(ctx: Context) -> None:
+    booker = Agent("booker", model=Failover("openai:gpt-5", Echo()), output_type=Booking)
+    assert_type((await Runner(booker).run(["Book this:", Image.from_path("ticket.png")])).output, Booking)
+    assert_type(Runner(booker).run_sync("Book", settings=Settings(seed=1)).output, Booking)
+    assert_type((await Runner(booker).get("r")).output, Booking)
+    assert_type(await ctx.run(booker), Booking)
+    assert_type(await ctx.run(Agent("lister", model=Echo(), output_type=list[Booking])), list[Booking])
+    assert_type(await ctx.run(Agent("finder", model=Echo(), output_type=Booking | None)), Booking | None)
+    SequentialAgent("mixed", [booker, clerk])
+    OpenAIChat("gpt-5", retry_if=lambda attempt: attempt.error.status == 429, reject_if=lambda a: not a.reply.text)

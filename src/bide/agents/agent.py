@@ -3,22 +3,26 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
-from bide.agents.base import BaseAgent
+from msgspec.structs import replace
+from typing_extensions import TypeForm
+
+from bide.agents.base import BaseAgent, T_co
 from bide.agents.calls import Calls
-from bide.agents.conversation import TRANSFER_TOOL, AsContext
+from bide.agents.conversation import ANSWER_TOOL, TRANSFER_TOOL, AsContext
 from bide.agents.dialogue import Dialogue
 from bide.agents.instructions import Instruction
-from bide.agents.payloads import REPLY, CallOutcome, Input
+from bide.agents.output import OutputType
+from bide.agents.payloads import TURN, CallOutcome, Input
 from bide.context import Actions, Context
 from bide.engine.state import check_key
-from bide.errors import TooManyTurns, UnstorableValue, UsageError
-from bide.messages import Message
+from bide.errors import InvalidOutput, TooManyTurns, UnstorableValue, UsageError
+from bide.messages import ToolCall
 from bide.models import Model, Settings, resolve_model
 from bide.tools import Tool, tool
-from bide.values import PLAIN, as_text, check_plain, decode
+from bide.values import PLAIN, as_text, check_plain, decode, describe
 
 
-class Agent(BaseAgent):
+class Agent(BaseAgent[T_co]):
     """An agent that a model drives.
 
     Args:
@@ -28,6 +32,7 @@ class Agent(BaseAgent):
         description: What it is for, as other agents' models read it.
         tools: Typed functions and `Tool`s.
         sub_agents: Agents that it can transfer to.
+        output_type: The type of its answer, such as a pydantic model, a dataclass or a TypedDict. The default is text.
         input_type: The type that its input must have, and its schema as a tool.
         output_key: The state key that gets its answer.
         global_instruction: On the root, it goes before the instruction of every agent.
@@ -37,6 +42,7 @@ class Agent(BaseAgent):
         transfer_to_peers: Whether it may transfer to that parent's other sub-agents.
         hand_over_to: An agent in its tree that always goes on after it has answered.
         max_turns: The most model calls each time it is entered.
+        max_corrections: How many times in a row the model is told that its answer doesn't fit, and asked again.
         on_max_turns: `"answer"` makes the last of those calls ask for an answer without tools.
         parallel_tools: If false, the calls of one reply run one by one.
         tool_errors: Of a tool's exception the model learns the `"type"`, or with `"show"` the message too.
@@ -45,7 +51,7 @@ class Agent(BaseAgent):
         settings: Generation options.
     """
 
-    _speaks, _transfers, _output_codec = False, True, PLAIN
+    _speaks, _transfers = False, True
 
     def __init__(
         self,
@@ -56,6 +62,7 @@ class Agent(BaseAgent):
         description: str = "",
         tools: Sequence[Tool | Callable[..., Any]] = (),
         sub_agents: Sequence[BaseAgent] = (),
+        output_type: TypeForm[T_co] = str,  # type: ignore[assignment]
         input_type: Any = None,
         output_key: str | None = None,
         global_instruction: Instruction = "",
@@ -65,6 +72,7 @@ class Agent(BaseAgent):
         transfer_to_peers: bool = True,
         hand_over_to: str | None = None,
         max_turns: int = 20,
+        max_corrections: int = 2,
         on_max_turns: Literal["raise", "answer"] = "raise",
         parallel_tools: bool = True,
         tool_errors: Literal["type", "show", "raise"] = "type",
@@ -74,8 +82,8 @@ class Agent(BaseAgent):
         super().__init__(name, description, sub_agents)
         if tool_errors not in ("type", "show", "raise") or on_max_turns not in ("raise", "answer"):
             raise UsageError("tool_errors is 'type', 'show' or 'raise', and on_max_turns is 'raise' or 'answer'.")
-        if max_turns < 1 or max_result_chars < 1:
-            raise UsageError(f"max_turns and max_result_chars of {name!r} must be 1 or more.")
+        if max_turns < 1 or max_result_chars < 1 or max_corrections < 0:
+            raise UsageError(f"{name!r} needs max_turns and max_result_chars of 1 or more, and no limit below 0.")
         if not all(isinstance(text, str) or callable(text) for text in (instruction, global_instruction)):
             raise UsageError(f"An instruction of {name!r} must be text or a function of the context.")
         if not isinstance(settings, Settings | None) or isinstance(tools, Tool) or callable(tools):
@@ -87,30 +95,52 @@ class Agent(BaseAgent):
         self.input_type, self.output_key, self.hand_over_to = input_type, output_key, hand_over_to
         self.include_history, self.as_context = include_history, as_context
         self._to_parent, self._to_peers = transfer_to_parent, transfer_to_peers
-        self.max_turns, self.on_max_turns = max_turns, on_max_turns
+        self.max_turns, self.on_max_turns, self.max_corrections = max_turns, on_max_turns, max_corrections
+        self.output_type: Any = output_type
+        self._output = None if self.output_type in (str, None) else OutputType(output_type)
+        self._output_codec = self._output.codec if self._output else PLAIN
         self.parallel_tools, self.tool_errors, self.max_result_chars = parallel_tools, tool_errors, max_result_chars
 
     async def run(self, ctx: Context[Any], input: Any) -> Any:
         scope, dialogue = ctx._scope, Dialogue(self, ctx)
         calls = Calls(self, ctx, dialogue.tools)
-        for turn in range(1, self.max_turns + 1):
-            dialogue.last_turn = turn == self.max_turns and self.on_max_turns == "answer"
+        for number in range(1, self.max_turns + 1):
+            dialogue.last_turn = number == self.max_turns and self.on_max_turns == "answer"
             scope.safe_point("after_tools")
-            reply = await scope.child("model", "model").run(dialogue.ask, REPLY)
-            dialogue.add(reply)
-            if (tool_calls := reply.tool_calls) and not dialogue.last_turn:
+            turn = await scope.child("model", "model").run(dialogue.ask, TURN)
+            dialogue.take(turn)
+            if (tool_calls := turn.reply.tool_calls) and not dialogue.last_turn:
                 scope.safe_point("after_model")
-                outcomes = await calls.run(tool_calls, cut_off=reply.finish_reason == "length")
+                outcomes = await calls.run(tool_calls, cut_off=turn.reply.finish_reason == "length")
+                if self._output and (unanswered := _without_hasty_answer(tool_calls, outcomes)):
+                    outcomes, dialogue.note = unanswered, scope.execution.environment.prompts.answer_too_soon
                 if any(outcome.actions for outcome in outcomes):
-                    return _end_early(ctx, reply, outcomes)
+                    answer = _end_early(ctx, tool_calls, outcomes)
+                    return self._answer_of(*answer) if answer else dialogue.text
                 for call, outcome in zip(tool_calls, outcomes, strict=True):
                     dialogue.add(outcome.as_message(call, self.name))
-            elif reply.is_answer:
-                return reply.text
+            elif turn.is_final:
+                return self._output.of_reply(turn.reply) if self._output else dialogue.text
         raise TooManyTurns(
             f"{self.name!r} made too many iterations: it had no answer after {self.max_turns} model calls. "
             "Raise max_turns and resume, or set on_max_turns='answer'."
         )
+
+    def _answer_of(self, call: ToolCall, outcome: CallOutcome) -> Any:
+        """The output, when it comes from a tool."""
+        try:
+            check_plain(result := decode(outcome.value), "")
+        except (ValueError, UnstorableValue):  # Too deep or too long a number to be read back.
+            result = as_text(outcome.value)
+        if not (output := self._output):
+            return result
+        try:
+            return output.of_json(call.arguments) if call.name == ANSWER_TOOL else output.of_result(result)
+        except ValueError as error:
+            raise InvalidOutput(
+                f"{self.name!r} must answer with {output.name}, but the result of {call.name!r}, which ends its work, "
+                f"doesn't fit: {describe(error)}. Make that tool return the type."
+            ) from None
 
     def _load_input(self, input: Input) -> None:
         """The model reads the input in the history."""
@@ -123,31 +153,33 @@ def _by_name(agent: str, tools: Sequence[Tool | Callable[..., Any]]) -> dict[str
             raise UsageError(f"{given.name!r} is an agent. Pass its .as_tool() as a tool, or list it in sub_agents.")
         made = given if isinstance(given, Tool) else tool(given)
         made.prepare()
-        if made.name in named or made.name == TRANSFER_TOOL:
+        if made.name in named or made.name in (TRANSFER_TOOL, ANSWER_TOOL):
             raise UsageError(f"{agent!r} has two tools named {made.name!r}. Rename one with tool(fn, name=...).")
         named[made.name] = made
     return named
 
 
-def _end_early(ctx: Context[Any], reply: Message, outcomes: list[CallOutcome]) -> Any:
+def _without_hasty_answer(calls: list[ToolCall], outcomes: list[CallOutcome]) -> list[CallOutcome] | None:
+    """An answer given beside a call that then failed, or was rejected or edited, may well be untrue."""
+    pairs = list(zip(calls, outcomes, strict=True))
+    if any(c.name == ANSWER_TOOL and o.actions for c, o in pairs) and any(o.is_error or o.note for o in outcomes):
+        return [replace(outcome, actions=None) if call.name == ANSWER_TOOL else outcome for call, outcome in pairs]
+    return None
+
+
+def _end_early(
+    ctx: Context[Any], calls: list[ToolCall], outcomes: list[CallOutcome]
+) -> tuple[ToolCall, CallOutcome] | None:
     """Do what the turn's tools asked for. Of several answers the last counts, and of several transfers the first."""
-    asked = [(outcome, outcome.actions) for outcome in outcomes if outcome.actions]
-    answers = [o for o, actions in asked if actions.exit] or [o for o, actions in asked if actions.return_directly]
+    asked = [(call, outcome, outcome.actions) for call, outcome in zip(calls, outcomes, strict=True) if outcome.actions]
+    exits = [(call, outcome) for call, outcome, actions in asked if actions.exit]
+    answers = exits or [(call, outcome) for call, outcome, actions in asked if actions.return_directly]
     # The model has been told that its own transfer worked, so that one comes before those of other tools.
-    by_model_first = sorted(
-        zip(reply.tool_calls, outcomes, strict=True), key=lambda pair: pair[0].name != TRANSFER_TOOL
-    )
-    transfers = [outcome.actions.transfer for _, outcome in by_model_first if outcome.actions]
+    transfers = [actions.transfer for *_, actions in sorted(asked, key=lambda each: each[0].name != TRANSFER_TOOL)]
     ctx._actions = Actions(
-        exit=any(actions.exit for _, actions in asked),
-        break_loop=any(actions.break_loop for _, actions in asked),
+        exit=bool(exits),
+        break_loop=any(actions.break_loop for *_, actions in asked),
         transfer=next(filter(None, transfers), None),
     )
     ctx._visit.answered = bool(answers)
-    if not answers:
-        return reply.text
-    try:
-        check_plain(answer := decode(answers[-1].value), "")
-    except (ValueError, UnstorableValue):  # Too deep or too long a number to be read back.
-        return as_text(answers[-1].value)
-    return answer
+    return answers[-1] if answers else None

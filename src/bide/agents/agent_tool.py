@@ -5,6 +5,7 @@ from typing import Any
 from bide.agents.base import BaseAgent
 from bide.context import Context
 from bide.errors import ToolError, UsageError
+from bide.schemas import as_object
 from bide.tools import Tool
 from bide.values import codec_for
 
@@ -19,11 +20,7 @@ class AgentTool(Tool):
         self._agent, self.name, self.description = agent, agent.name, agent.description
         self._include_history = include_history
         schema = {"type": "string"} if agent._takes in (Any, str) else codec_for(agent._takes).schema()
-        self._wrapped = "properties" not in schema
-        if self._wrapped:
-            definitions = {"$defs": schema.pop("$defs")} if "$defs" in schema else {}
-            schema = {"type": "object", "properties": {"request": schema}, "required": ["request"], **definitions}
-        self.schema = schema
+        self.schema, self._wrapped = as_object(schema, "request")
         self.prepare()
 
     async def run(self, ctx: Context[Any], **arguments: Any) -> Any:

@@ -4,10 +4,11 @@ import inspect
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Generic
 
 import msgspec
 from msgspec import Raw
+from typing_extensions import TypeVar
 
 from bide.agents.conversation import with_call_ids
 from bide.agents.instructions import Instruction
@@ -15,15 +16,17 @@ from bide.agents.payloads import Input
 from bide.context import Context
 from bide.errors import UsageError
 from bide.functions import annotation_of
-from bide.messages import Message, Text
+from bide.messages import Block, Message
 from bide.schemas import to_json
 from bide.values import PLAIN, Codec, check_name, codec_for, describe, encode
 
 if TYPE_CHECKING:
     from bide.tools import Tool
 
+T_co = TypeVar("T_co", covariant=True, default=Any)
 
-class BaseAgent:
+
+class BaseAgent(Generic[T_co]):
     """Subclass it and write `run`. That is executed again on every resume, so its effects go in steps.
 
     The input and the output are stored, and rebuilt from `run`'s annotations. An agent holds no run state.
@@ -71,6 +74,13 @@ class BaseAgent:
             if agent.hand_over_to and agent.hand_over_to not in self._tree:
                 raise UsageError(f"{agent.name!r} hands over to {agent.hand_over_to!r}, which is not in its tree.")
 
+    def _everyone(self) -> "Iterator[BaseAgent]":
+        """The agents of its tree, and those that they have as tools."""
+        for agent in self._tree.values():
+            yield agent
+            for tool in getattr(agent, "tools", {}).values() if agent._transfers else ():
+                yield from tool._agent._everyone() if tool._agent else ()
+
     @cached_property
     def _output_codec(self) -> Codec:
         return codec_for(annotation_of(self.run, "return"))
@@ -87,7 +97,7 @@ class BaseAgent:
         """Check an input that is meant for this agent, before anything is stored."""
         name = f"The input of {self.name!r}"
         items = list(value) if isinstance(value, list | tuple) else [value]
-        if any(isinstance(item, Text) for item in items):
+        if any(isinstance(item, Block) for item in items):
             items = [Message.user(*items)]
         if items and all(isinstance(item, Message) for item in items):
             self._check_takes_messages()

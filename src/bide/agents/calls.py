@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +18,7 @@ from bide.engine.records import NULL
 from bide.engine.scope import Scope
 from bide.errors import Rejected, ToolError
 from bide.interrupts import Approve, Reject
-from bide.messages import ToolCall
+from bide.messages import Media, ToolCall
 from bide.tools import Tool
 from bide.tools.base import predicate_of
 from bide.values import PLAIN, decode, describe, encode, scrub
@@ -32,7 +33,7 @@ _CONFIRM = "?confirm"
 class Calls:
     """Runs the calls of one agent's replies."""
 
-    def __init__(self, agent: "Agent", ctx: Context[Any], tools: dict[str, Tool]) -> None:
+    def __init__(self, agent: "Agent[Any]", ctx: Context[Any], tools: dict[str, Tool]) -> None:
         self._agent, self._scope, self._visit, self._tools = agent, ctx._scope, ctx._visit, tools
         self._prompts: Prompts = ctx._execution.environment.prompts
 
@@ -45,7 +46,8 @@ class Calls:
         return [await self._start(call).run(partial(self._call, call, cut_off), CALL_OUTCOME) for call in calls]
 
     def _start(self, call: ToolCall) -> Scope:
-        return self._scope.child("tool", call.name, Raw(encode(call)))
+        unsigned = replace(call, provider="", opaque=None) if call.provider else call  # The reply has its signature.
+        return self._scope.child("tool", call.name, Raw(encode(unsigned)))
 
     async def _call(self, call: ToolCall, cut_off: bool, scope: Scope) -> CallOutcome:
         prompts, tool = self._prompts, self._tools.get(call.name)
@@ -111,9 +113,9 @@ class _Call:
             values = decision
         invocation = Invocation(tool, self._call, values, self._ctx)
         if tool._replayed:
-            return self._outcome(await scope.settle(invocation.result()))
+            return self._outcome(await scope.settle(invocation.result()), invocation.media)
         pinned = Raw(encode(scope.args)) if parameters.vary and not asks else NULL
-        return self._outcome(await questions.attempt(scope, invocation.effect, PLAIN, pinned))
+        return self._outcome(await questions.attempt(scope, invocation.effect, PLAIN, pinned), invocation.media)
 
     def _hint(self) -> str:
         summary = self._tool.description.partition("\n")[0]
@@ -155,8 +157,8 @@ class _Call:
         told = text + (self._prompts.reason.format(reason=reason) if reason else "")
         return CallOutcome(Raw(encode(told)), is_error=True)
 
-    def _outcome(self, result: bytes) -> CallOutcome:
+    def _outcome(self, result: bytes, media: Sequence[Media] = ()) -> CallOutcome:
         actions = self._ctx._actions
         if self._tool.return_directly:
             actions = replace(actions or Actions(), return_directly=True)
-        return CallOutcome(Raw(result), actions=actions)
+        return CallOutcome(Raw(result), actions=actions, media=tuple(media))

@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterable
 from msgspec.structs import replace
 
 from bide.agents.prompts import Prompts
-from bide.messages import Message, ToolCall, ToolResult
+from bide.messages import Message, ServerToolCall, ToolCall, ToolResult
 from bide.values import encode
 
 TRANSFER_TOOL = "transfer_to_agent"
+ANSWER_TOOL = "set_model_response"
 AsContext = Callable[[Message], Message | None]
 
 
@@ -73,7 +74,8 @@ def without_calls(messages: Iterable[Message], *tools: str) -> list[Message]:
 def since_latest_input(messages: list[Message], agent: str) -> list[Message]:
     """The last message from the user or another agent, and the agent's own since."""
     for index, message in reversed(list(enumerate(messages))):
-        if (message.role == "user" or message.author not in (None, agent)) and (message.text or message.tool_calls):
+        is_input = message.author != agent and (message.role == "user" or message.author is not None)
+        if is_input and (message.text or message.tool_calls or message.media):
             return messages[index:]
     return messages
 
@@ -91,8 +93,12 @@ def as_context(message: Message, prompts: Prompts) -> Message | None:
     """Another agent's message, as a user message that reports it. Its reasoning is left out."""
     author = message.author
     lines = [prompts.returned.format(author=author, tool=r.name, text=r.text) for r in message.tool_results]
-    if message.role != "tool" and message.text:
-        lines.append(prompts.said.format(author=author, text=message.text))
-    for call in message.tool_calls:
-        lines.append(prompts.called.format(author=author, tool=call.name, arguments=encode(call.arguments).decode()))
-    return Message.user("\n".join(lines)) if lines else None
+    said = [message.text, *(each.label for each in message.media), *(f"[{c.url}]" for c in message.citations if c.url)]
+    if message.role != "tool" and any(said):
+        lines.append(prompts.said.format(author=author, text=" ".join(filter(None, said))))
+    for block in message.content:
+        if isinstance(block, ToolCall | ServerToolCall):
+            arguments = encode(block.arguments).decode()
+            lines.append(prompts.called.format(author=author, tool=block.name, arguments=arguments))
+    media = [replace(each, provider="", opaque=None) for each in message.media]
+    return Message.user("\n".join(lines), *media) if lines else None

@@ -1,61 +1,92 @@
-"""An agent's requests to its model, and the check of each reply."""
+"""An agent's requests to its model, and what it makes of each reply."""
 
+from contextlib import aclosing
 from typing import TYPE_CHECKING, Any
 
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
-from bide.agents import conversation, history, instructions
+from bide.agents import conversation, history, instructions, replies
 from bide.agents.live import announcer
+from bide.agents.payloads import Turn
+from bide.agents.prompts import Prompts
 from bide.agents.transfer import TransferTool
 from bide.agents.visit import Environment
 from bide.context import Context
 from bide.engine.scope import Scope
-from bide.errors import IncompleteReply, ModelError
+from bide.errors import InvalidOutput, UsageError
 from bide.messages import Message, ToolCall
-from bide.models import Settings
+from bide.models.base import OutputMode, Request, Response, output_mode_of, respond
+from bide.models.settings import NO_SETTINGS
 from bide.tools import exit_loop
 
 if TYPE_CHECKING:
     from bide.agents.agent import Agent
 
-_INCOMPLETE = {
-    "length": "was cut off at its token limit. Raise max_tokens in its settings, then resume",
-    "content_filter": "was stopped by the provider's content filter",
-    "refusal": "was a refusal",
-}
+_NO_TOOL_NAMED = (None, "auto", "none", "required")
 
 
 class Dialogue:
     """What one agent and its model have said so far, in one entry into that agent."""
 
     last_turn = False
+    note = ""  # What the model is told with the next request.
+    text = ""  # Of the latest reply, and of those that it continues.
+    _corrections = 0  # In a row.
+    _paused = False
 
-    def __init__(self, agent: "Agent", ctx: Context[Any]) -> None:
-        self._agent, self._visit = agent, ctx._visit
+    def __init__(self, agent: "Agent[Any]", ctx: Context[Any]) -> None:
+        self._agent, self._visit, self._output = agent, ctx._visit, agent._output
         self._environment: Environment = ctx._scope.execution.environment
         prompts = self._environment.prompts
+        self._prompts: Prompts = prompts
+        self._settings = self._environment.settings_for(agent.name, agent.settings or NO_SETTINGS)
         self.tools = agent.tools
         self._instructions = [self._environment.global_instruction, agent.instruction]
-        self._addition = ""
+        self._additions: list[str] = []
         if targets := self._visit.seat.targets():
             transfer = TransferTool(targets, prompts)
-            self.tools, self._addition = agent.tools | {transfer.name: transfer}, transfer.instruction
+            self.tools, self._additions = agent.tools | {transfer.name: transfer}, [transfer.instruction]
         self._specs = list(self.tools.values())
+        if self._output:
+            self._ask_for_output()
+        if (choice := self._settings.tool_choice) not in _NO_TOOL_NAMED and choice not in self.tools:
+            raise UsageError(f"tool_choice is 'auto', 'none', 'required' or a tool of {agent.name!r}, not {choice!r}.")
         self._system: list[Message] | None = None
         self._messages: list[Message] = []
         self._call_ids: set[str] = set()
-        earlier = history.visible_to(ctx._scope.step, self._environment.history, prompts, not agent.include_history)
+        for message in self._earlier(ctx._scope):
+            self.add(message)
+
+    def _earlier(self, scope: Scope) -> list[Message]:
+        agent, prompts = self._agent, self._prompts
+        earlier = history.visible_to(scope.step, self._environment.history, prompts, not agent.include_history)
         earlier = conversation.paired(earlier, prompts)
         if self._environment.hide_transfers:
             earlier = conversation.without_calls(earlier, conversation.TRANSFER_TOOL)
         if not agent.include_history:  # Its one message must not be a mere note of how the turn came to it.
             earlier = conversation.without_calls(earlier, conversation.TRANSFER_TOOL, exit_loop.name)
             earlier = conversation.since_latest_input(earlier, agent.name)
-        for message in earlier:
-            self.add(message)
+        return earlier
+
+    def _ask_for_output(self) -> None:
+        output = self._output
+        assert output
+        self.tools = self.tools | {output.tool.name: output.tool}
+        self._mode = self._output_mode(with_tools=bool(self._specs or self._settings.server_tools))
+        if self._mode == "tool" or self._settings.tool_choice == "required":
+            self._mode = "tool"
+            self._specs.append(output.tool)
+            self._additions.append(self._prompts.answer_by_tool)
+            return
+        self._settings = replace(self._settings, response_schema=output.schema)
+        if self._mode == "guided":
+            self._additions.append(self._prompts.answer_in_json.format(schema=output.schema_text))
+
+    def _output_mode(self, with_tools: bool) -> OutputMode:
+        return output_mode_of(self._agent.model, self._output.schema, with_tools) if self._output else "tool"
 
     def add(self, message: Message) -> None:
-        agent, prompts = self._agent, self._environment.prompts
+        agent, prompts = self._agent, self._prompts
         shown: Message | None = conversation.capped(message, agent.max_result_chars, prompts)
         if shown and message.author not in (None, agent.name):
             shown = agent.as_context(shown) if agent.as_context else shown
@@ -67,51 +98,85 @@ class Dialogue:
             if shown.role == "assistant":
                 self._call_ids.update([call.id for call in shown.tool_calls])
 
-    async def ask(self, scope: Scope) -> Message:
+    def take(self, turn: Turn) -> None:
+        """Go on from a model call, whether it was just made or is being replayed."""
+        reply = turn.reply
+        for message in (*turn.before, reply):
+            self.add(message)
+        self.text = self.text + reply.text if self._paused else reply.text
+        self._paused = reply.finish_reason == "pause"
+        self._corrections = self._corrections + 1 if turn.correction else 0
+        self.note = "" if reply.tool_calls else turn.correction  # A call is corrected by its result.
+        if self._settings.tool_choice not in _NO_TOOL_NAMED and reply.tool_calls:
+            self._settings = replace(self._settings, tool_choice=None)  # Or it could never do anything else.
+
+    async def ask(self, scope: Scope) -> Turn:
         await scope.execution.commit()
-        agent, prompts, settings = self._agent, self._environment.prompts, self._agent.settings
         system = self._system if self._system is not None else await self._system_message(scope)
-        messages = system + self._messages
-        if self.last_turn and self._specs:
+        before = [replace(Message.user(self.note), author=self._agent.name)] if self.note else []
+        announce = announcer(scope)
+        async with aclosing(respond(self._agent.model, self._request(system + self._messages + before))) as responding:
+            async for item in responding:
+                if isinstance(item, Response):
+                    response = item
+                else:
+                    for delta in item:
+                        announce(delta)
+        reply = self._with_call_ids(response.reply)
+        if response.kept:
+            before += conversation.paired([replace(each, author=reply.author) for each in response.kept], self._prompts)
+        return Turn(reply, tuple(before), self._correction(reply))
+
+    def _request(self, messages: list[Message]) -> Request:
+        tools, settings, prompts, output = self._specs, self._settings, self._prompts, self._output
+        if self.last_turn and tools:
             messages.append(Message.user(prompts.last_answer))
-            settings = replace(settings or Settings(), tool_choice="none")
-        elif not self._messages or messages[-1].role == "assistant":
+            settings = replace(settings, tool_choice="none")
+        elif not messages or messages[-1].role == "system" or (messages[-1].role == "assistant" and not self._paused):
             messages.append(Message.user(prompts.go_on))
-        model: Any = agent.model
-        if self._environment.stream and hasattr(model, "stream"):
-            announce = announcer(scope)
-            async with model.stream(messages, tools=self._specs, settings=settings) as stream:
-                async for delta in stream:
-                    announce(delta)
-                reply = await stream.reply()
-        else:
-            reply = await model.generate(messages, tools=self._specs, settings=settings)
-        return self._accept(reply)
+        if output and self._mode == "tool" and (self.last_turn or 0 < self._corrections >= self._agent.max_corrections):
+            # This is its last chance, so it does without its tools if the server can then enforce the schema.
+            if is_enforced := self._output_mode(with_tools=False) != "tool":
+                tools, settings = (
+                    [],
+                    replace(settings, response_schema=output.schema, server_tools=None, tool_choice=None),
+                )
+            if is_enforced or self.last_turn:
+                messages.append(Message.user(prompts.answer_in_json.format(schema=output.schema_text)))
+        return Request(messages, tools, settings, self._environment.stream, self._environment.models)
 
     async def _system_message(self, scope: Scope) -> list[Message]:
         ctx: Context[Any] = Context(scope, self._visit, read_only=True)
         parts = [await instructions.render(part, ctx) for part in self._instructions if part]
         ctx._check_unchanged()
-        text = "\n\n".join(filter(None, [*parts, self._addition]))
+        text = "\n\n".join(filter(None, [*parts, *self._additions]))
         system = [Message.system(text)] if text else []
         if all(map(instructions.is_fixed, self._instructions)):
             self._system = system
         return system
 
-    def _accept(self, reply: Message) -> Message:
-        """Refuse a reply that is no answer, and give each call an id of its own."""
-        name = self._agent.name
-        if not isinstance(reply, Message) or reply.role != "assistant":
-            raise ModelError(f"The model of {name!r} must return an assistant Message, not {reply!r:.100}.")
-        why = _INCOMPLETE.get(reply.finish_reason or "")
-        if why and not (reply.finish_reason == "length" and reply.tool_calls):
-            error = IncompleteReply(f"The reply to {name!r} {why}. It began: {reply.text[:200]!r}")
-            error.tokens = asdict(reply.usage)
-            raise error
+    def _with_call_ids(self, reply: Message) -> Message:
+        """Give each call an id of its own."""
         content = list(reply.content)
         for index, block in enumerate(content):
             if type(block) is ToolCall:
                 if not block.id or block.id in self._call_ids:
                     content[index] = block = replace(block, id=conversation.new_call_id())
                 self._call_ids.add(block.id)
-        return replace(reply, content=tuple(content), author=name)
+        return replace(reply, content=tuple(content), author=self._agent.name)
+
+    def _correction(self, reply: Message) -> str:
+        """What the model must be told of this reply. Past the limit the call fails, so a resume makes it again."""
+        agent, prompts, output = self._agent, self._prompts, self._output
+        may_correct = self._corrections < agent.max_corrections and not self.last_turn
+        replies.check_whole(agent.name, reply, may_correct)
+        if reply.finish_reason == "malformed_call":
+            return prompts.malformed_call
+        if not (output and (problem := output.problem(reply))):
+            return ""
+        if not may_correct:
+            tries = f"{self._corrections + 1} answers in a row" if self._corrections else "its answer"
+            message = f"{agent.name!r} must answer with {output.name}, and {tries} didn't fit: {problem}."
+            raise replies.refusing(reply, InvalidOutput(f"{message} Resume to ask again."))
+        how = prompts.answer_by_tool if self._mode == "tool" else prompts.answer_in_json
+        return f"{prompts.unfit_answer.format(problem=problem)} {how.format(schema=output.schema_text)}"

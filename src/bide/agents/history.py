@@ -5,7 +5,7 @@ from itertools import chain
 
 from msgspec.structs import replace
 
-from bide.agents.payloads import AGENT_OUTCOME, CALL, CALL_OUTCOME, ENTRY, REPLY
+from bide.agents.payloads import AGENT_OUTCOME, CALL, CALL_OUTCOME, ENTRY, TURN
 from bide.agents.prompts import Prompts
 from bide.engine.journal import Step
 from bide.messages import Message, Text, ToolCall
@@ -19,7 +19,8 @@ def collect(step: Step, into: list[Message], prompts: Prompts | None = None) -> 
     """
     if step.kind == "model":
         if step.output is not None:
-            into.append(step.result(REPLY))
+            turn = step.result(TURN)
+            into += [*turn.before, turn.reply]
     elif step.kind == "tool":
         assert step.parent
         call, author = CALL.load(step.started.input), step.parent.name
@@ -66,7 +67,7 @@ def visible_to(agent: Step, before_run: Sequence[Message], prompts: Prompts, lat
 
 
 def _speaks_to(agent: Step, message: Message) -> bool:
-    return message.role != "tool" and bool(message.text) and message.author != agent.name
+    return message.role != "tool" and bool(message.text or message.media) and message.author != agent.name
 
 
 def _without_open_calls(messages: list[Message]) -> list[Message]:

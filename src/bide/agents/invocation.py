@@ -13,7 +13,7 @@ from bide.context import Context
 from bide.errors import OutcomeUnknown, ToolError, UnstorableValue
 from bide.events import ToolDelta
 from bide.functions import in_thread, resolved
-from bide.messages import ToolCall
+from bide.messages import Media, ToolCall
 from bide.schemas import result_json
 from bide.tools import Tool
 from bide.values import as_text, decode
@@ -25,6 +25,7 @@ class Invocation:
     def __init__(self, tool: Tool, call: ToolCall, values: dict[str, Any], ctx: Context[Any]) -> None:
         self._tool, self._invoker, self._call, self._values = tool, tool.prepare(), call, values
         self._ctx, self._scope = ctx, ctx._scope
+        self.media: list[Media] = []  # What its result holds beside text.
 
     async def effect(self) -> bytes:
         """The result, or `OutcomeUnknown` if the tool was stopped where its effect may have happened."""
@@ -58,15 +59,15 @@ class Invocation:
             result = await in_thread(self._call_sync, self._abandon)
         if not inspect.isasyncgen(result):
             result = await resolved(result)
-            return result_json(list(result) if isinstance(result, Iterator) else result)
+            return result_json(list(result) if isinstance(result, Iterator) else result, self.media)
         chunks, announce = [], announcer(self._scope)
         try:
             async for chunk in result:
-                chunks.append(Raw(result_json(chunk)))
+                chunks.append(Raw(result_json(chunk, self.media)))
                 announce(self._delta(chunks[-1]))
         finally:
             await result.aclose()
-        return result_json(_joined(chunks))
+        return result_json(_joined(chunks), self.media)
 
     def _call_sync(self) -> Any:
         result = self._invoker.call(self._tool, self._values, self._ctx)
@@ -74,7 +75,7 @@ class Invocation:
             return result
         chunks, announce = [], announcer(self._scope)
         for chunk in result:
-            chunks.append(Raw(result_json(chunk)))
+            chunks.append(Raw(result_json(chunk, self.media)))
             self._scope.execution.loop.call_soon_threadsafe(announce, self._delta(chunks[-1]))
         return _joined(chunks)
 

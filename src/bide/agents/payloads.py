@@ -7,7 +7,7 @@ from msgspec import Raw, Struct
 
 from bide.context import Actions
 from bide.engine.records import NULL
-from bide.messages import Message, ToolCall
+from bide.messages import Media, Message, ToolCall
 from bide.values import StructCodec, as_text, decode
 
 
@@ -55,18 +55,31 @@ class AgentOutcome(Struct, frozen=True, omit_defaults=True):
     break_loop: bool = False
 
 
+class Turn(Struct, frozen=True, array_like=True, omit_defaults=True):
+    """A model call. `before` are messages that were added for it, and `correction` says why its answer won't do."""
+
+    reply: Message
+    before: tuple[Message, ...] = ()
+    correction: str = ""
+
+    @property
+    def is_final(self) -> bool:
+        return not self.correction and self.reply.is_answer
+
+
 class CallOutcome(Struct, frozen=True, omit_defaults=True):
-    """The model reads `note` and `value`. `error` is for people only."""
+    """The model reads `note`, `value` and `media`. `error` is for people only."""
 
     value: Raw
     is_error: bool = False
     error: str | None = None
     note: str = ""
     actions: Actions | None = None
+    media: tuple[Media, ...] = ()
 
     def as_message(self, call: ToolCall, author: str) -> Message:
-        return Message.tool(call, self.note + as_text(self.value), is_error=self.is_error, author=author)
+        return Message.tool(call, self.note + as_text(self.value), *self.media, is_error=self.is_error, author=author)
 
 
 INPUT, ENTRY, AGENT_OUTCOME = StructCodec(Input), StructCodec(Entry), StructCodec(AgentOutcome)
-REPLY, CALL, CALL_OUTCOME = StructCodec(Message), StructCodec(ToolCall), StructCodec(CallOutcome)
+TURN, CALL, CALL_OUTCOME = StructCodec(Turn), StructCodec(ToolCall), StructCodec(CallOutcome)

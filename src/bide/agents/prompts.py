@@ -11,6 +11,11 @@ class Prompts(NamedTuple):
     returned: str
     go_on: str
     last_answer: str
+    answer_by_tool: str
+    answer_in_json: str
+    unfit_answer: str
+    answer_too_soon: str
+    malformed_call: str
     unknown_tool: str
     malformed_arguments: str
     invalid_arguments: str
@@ -37,6 +42,11 @@ PROMPTS: dict[str, Prompts] = {
         returned="For context: [{author}]'s tool `{tool}` returned: {text}",
         go_on="Continue.",
         last_answer="You can't call any more tools. Give your best final answer now.",
+        answer_by_tool="Give your final answer by calling `set_model_response`, not as text.",
+        answer_in_json="Give your final answer as one JSON object that fits this schema, and nothing else: {schema}",
+        unfit_answer="Your answer is not in the required form: {problem}.",
+        answer_too_soon="A call beside your answer did not go as you asked. Read its result, then answer again.",
+        malformed_call="Your tool call could not be read, so it did not run. Try again with valid arguments.",
         unknown_tool="Error: there is no tool named {tool!r}. The available tools are: {tools}.",
         malformed_arguments="Error: the arguments are not a valid JSON object, so the tool did not run: {text}",
         invalid_arguments="Error: invalid arguments, so the tool did not run: {reason}",
@@ -61,6 +71,11 @@ PROMPTS: dict[str, Prompts] = {
         returned="供参考：[{author}] 的工具 `{tool}` 返回：{text}",
         go_on="请继续。",
         last_answer="你不能再调用工具了。请现在给出最终回答。",
+        answer_by_tool="请调用 `set_model_response` 给出最终回答，不要用文本回答。",
+        answer_in_json="最终回答必须是符合以下 schema 的一个 JSON 对象，不要包含其他内容：{schema}",
+        unfit_answer="你的回答不符合要求的格式：{problem}。",
+        answer_too_soon="与回答同时发出的某个调用未按你的要求完成。请查看其结果后重新回答。",
+        malformed_call="无法解析你的工具调用，工具未执行。请使用有效参数重试。",
         unknown_tool="错误：没有名为 {tool!r} 的工具。可用的工具有：{tools}。",
         malformed_arguments="错误：参数不是有效的 JSON 对象，工具未执行：{text}",
         invalid_arguments="错误：参数无效，工具未执行：{reason}",

@@ -1,7 +1,7 @@
 """Running an agent as a step: its input and output, and the exit, loop exit or transfer that ends it."""
 
 import contextlib
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,10 +18,13 @@ from bide.engine.scope import Scope
 from bide.engine.steps import committed
 from bide.errors import ReplayMismatch, TooManyTransfers, UsageError
 from bide.messages import Message
+from bide.models.base import RunMemory
+from bide.models.settings import Settings
 from bide.values import PLAIN, decode, digest
 
 MAX_TRANSFERS = 25
 AGENT_NOTE = "In agent"
+EVERY_AGENT = "*"
 
 
 @dataclass(slots=True)
@@ -34,6 +37,11 @@ class Environment:
     hide_transfers: bool
     global_instruction: Instruction
     history: Sequence[Message]  # The session so far, and this run's input.
+    settings: Mapping[str, Settings]  # The run's own, by agent or under EVERY_AGENT.
+    models: RunMemory
+
+    def settings_for(self, agent: str, own: Settings) -> Settings:
+        return own | self.settings.get(EVERY_AGENT) | self.settings.get(agent)
 
 
 class Output(NamedTuple):
@@ -153,6 +161,7 @@ class Visit:
         agent = self.seat.agent
         passed_on = self.latest if self.latest and self.latest.value is output else None
         source = passed_on.source if passed_on and (self.exit or agent._output_codec is PLAIN) else agent.name
+        source = source if self.answered else ""  # What it said on leaving is mere text.
         raw = Raw(self.seat.codec_of(source).dump(output, f"The output of {agent.name!r}"))
         exit, break_loop = bool(self.exit) or actions.exit, self.break_loop or actions.break_loop
         if agent.output_key and self.answered:

@@ -50,7 +50,7 @@ class Driver:
         self._runner = Runner(agent, store=store, target=found_at)
         self._call, self._screen, self._by = call, call.screen, by or login_name()
 
-    def start(self, prompt: str | None, **options: Any) -> int:
+    def start(self, prompt: Any, **options: Any) -> int:
         try:
             return self._see_through(partial(self._runner.run, prompt, **options))
         except SessionBusy:

@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from bide import Approve, Interrupt, Outcome, Reject, Rerun, UnknownInterrupt
+from bide import Approve, File, Interrupt, Outcome, Reject, Rerun, UnknownInterrupt, UsageError
 from bide.cli.driver import Driver
 from bide.cli.invocation import FAILED, Invocation, assignments, command, json_or_text
 from bide.cli.pauses import OPTIONS
@@ -29,11 +29,12 @@ _state = click.option(
 @command
 @click.argument("target")
 @click.argument("prompt", required=False)
+@click.option("--attach", metavar="FILE", multiple=True, help="An image or other file, or its URL. Repeatable.")
 @click.option("--run-id", metavar="ID", help="Name the run. An id that exists is refused.")
 @_session
 @_user
 @_state
-def run(call: Invocation, target: str, prompt: str | None, **options: Any) -> int:
+def run(call: Invocation, target: str, prompt: str | None, attach: tuple[str, ...], **options: Any) -> int:
     """Start a run of an agent.
 
     TARGET is file.py (its agent or root_agent), file.py:name or module:name. Without PROMPT, it is read from standard
@@ -43,15 +44,20 @@ def run(call: Invocation, target: str, prompt: str | None, **options: Any) -> in
     \b
     Examples:
       bide run buyer.py "Pay Acme 25000" --state team=ops
+      bide run reader.py "What is due?" --attach invoice.pdf
       git diff | bide run review.py:critic --json
 
     Exit status: 0 completed, 3 paused, 130 cancelled, 1 failed, 2 bad usage.
     """
+    try:
+        files = [File.from_url(source) if "://" in source else File.from_path(source) for source in attach]
+    except UsageError as error:
+        raise click.BadParameter(str(error), param_hint="--attach") from None
     driver = Driver(call, target)
     if prompt is None or prompt == "-":
         is_piped = sys.stdin and not sys.stdin.isatty()
         prompt = _decoded(sys.stdin.buffer.read()) if is_piped else call.screen.read("> ") if call.can_ask else None
-    return driver.start(prompt or None, **options)
+    return driver.start([*filter(None, [prompt]), *files] if files else prompt or None, **options)
 
 
 @command

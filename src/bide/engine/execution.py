@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from bide.engine.journal import Journal
 from bide.engine.records import OUTSIDE, Ended, Record, Stopped, Wrote, assignment
+from bide.engine.repeats import shortened
 from bide.engine.versions import is_shared
 from bide.errors import BideError, RunLost, StoreError
 from bide.events import LiveEvent
@@ -130,7 +131,8 @@ class Execution:
                 if type(record) is Wrote and record.step != OUTSIDE and is_shared(record.key)
             }
         status = last.status if type(last := records[-1]) is Stopped else None
-        return Batch(self._position, encode(records), status, shared), self.committed + len(records)
+        data = shortened(encode(records), self.journal.stored_media)
+        return Batch(self._position, data, status, shared), self.committed + len(records)
 
     async def _append(self, batch: Batch) -> bool:
         delays = iter(COMMIT_RETRY_DELAYS)

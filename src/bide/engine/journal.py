@@ -8,6 +8,7 @@ from typing import Any
 from msgspec import Raw
 
 from bide.engine import records as r
+from bide.engine.repeats import restored
 from bide.engine.versions import Versions, is_shared
 from bide.values import Codec
 
@@ -75,6 +76,7 @@ class Question:
 
 class Journal:
     opened: r.Opened
+    options = r.NULL
     stopped: r.Stopped | None = None
 
     def __init__(self, records: Iterable[r.Record] = (), state: dict[str, bytes] | None = None) -> None:
@@ -86,8 +88,16 @@ class Journal:
         # By step, then by (at, key): the versions it read, and the (version, checksum) of what it wrote.
         self.reads: dict[int, dict[tuple[int, str], list[int]]] = {}
         self.writes: dict[int, dict[tuple[int, str], list[tuple[int, int]]]] = {}
+        self.stored_media: set[bytes] = set()
         self._before_failure: dict[str, int] = {}
         self.extend(records)
+
+    @classmethod
+    def load(cls, batches: Iterable[bytes], state: dict[str, bytes] | None = None) -> "Journal":
+        media: dict[bytes, bytes] = {}
+        journal = cls((record for batch in restored(batches, media) for record in r.decode_batch(batch)), state)
+        journal.stored_media.update(media)
+        return journal
 
     def extend(self, records: Iterable[r.Record]) -> None:
         for record in records:
@@ -135,9 +145,10 @@ class Journal:
                 for step in self.questions[record.id].step.lineage():
                     step.waiting = False
             case r.Opened():
-                self.opened = record
+                self.opened, self.options = record, record.options
             case r.Resumed():
                 self.stopped, self._before_failure = None, {}
+                self.options = self.options if record.options == r.NULL else record.options
             case r.Stopped():
                 self.stopped = record
                 if record.status == "failed":
@@ -173,10 +184,10 @@ class Journal:
                     accesses.get(last.step, {}).pop((last.at, key), None)
                 self._before_failure[key] = version = version - 1
 
-    def resumption(self) -> list[r.Record]:
+    def resumption(self, options: Raw) -> list[r.Record]:
         """The records with which the run goes on."""
         undone = (r.assignment(0, key, self.state.value(key, version)) for key, version in self._before_failure.items())
-        return [r.Resumed(r.now()), *undone]
+        return [r.Resumed(r.now(), options), *undone]
 
     def open_questions(self) -> list[Question]:
         """The unanswered questions that something still waits for, in the order of their steps' calls."""

@@ -27,10 +27,13 @@ class _Record(Struct, array_like=True, gc=False):
 
 
 class Opened(_Record, tag="open"):
+    """`options` are what the layers above want to know again when the run is resumed."""
+
     time: int
     nonce: str
     input: Raw
     named_session: bool
+    options: Raw = NULL
 
 
 class Kept(_Record, tag="kept"):
@@ -41,6 +44,7 @@ class Kept(_Record, tag="kept"):
 
 class Resumed(_Record, tag="resume"):
     time: int
+    options: Raw = NULL
 
 
 class Stopped(_Record, tag="stop"):

@@ -79,7 +79,7 @@ def url_of(media: Media) -> str:
 
 def as_plain_text(media: Media) -> str:
     """A text file, for a protocol that has no place for one."""
-    return f"{media.label}\n{media.data.decode()}"
+    return f"{media.label}\n{media.data.decode(errors='replace')}"
 
 
 def cannot_take(media: Media, where: str = "") -> Failure:

@@ -6,11 +6,11 @@ import secrets
 import time
 from collections.abc import AsyncIterator, Mapping
 from datetime import UTC, datetime, timedelta
-from typing import Any, Self, get_args
+from typing import Any, Generic, Self, get_args
 
 from msgspec import Raw, Struct
 
-from bide.agents.base import BaseAgent
+from bide.agents.base import BaseAgent, T_co
 from bide.agents.prompts import PROMPTS, Language
 from bide.engine.execution import Execution, shared_now
 from bide.engine.journal import Journal
@@ -43,7 +43,7 @@ class Session(SessionInfo, frozen=True):
     events: list[StoredEvent]
 
 
-class Archive:
+class Archive(Generic[T_co]):
     """The runs and sessions in a store. A `Runner` is one too, which can also execute them."""
 
     root: BaseAgent | None = None
@@ -66,7 +66,7 @@ class Archive:
         if self._owns_store:
             await self.store.close()
 
-    async def get(self, run_id: str) -> Result:
+    async def get(self, run_id: str) -> Result[T_co]:
         run = await self._load(run_id)
         shared = await shared_now(self.store, run.info, run.journal)
         return result_of(run.info, run.info.status, run.journal, shared, self.root)

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 from msgspec import Raw
 
 from bide.agents.base import Seat
-from bide.agents.payloads import INPUT
+from bide.agents.payloads import INPUT, TURN
 from bide.agents.routing import check_resumable
 from bide.agents.visit import Environment
 from bide.engine.execution import Execution
 from bide.engine.journal import Journal
 from bide.engine.questions import check_answer
-from bide.engine.records import Answered, Opened, now
+from bide.engine.records import Answered, Opened, Record, now
 from bide.engine.state import initial_writes
 from bide.errors import (
     InvalidAnswer,
@@ -30,6 +30,8 @@ from bide.errors import (
     UsageError,
 )
 from bide.events import FINISHED
+from bide.models.base import RunMemory
+from bide.runner.settings import RunSettings, dump_settings, load_settings
 from bide.runner.stored import LoadedRun, Past, journal_of
 from bide.stores import Batch, RunInfo
 from bide.values import check_name
@@ -49,8 +51,9 @@ class Opening(Protocol):
     def write(self) -> Callable[[RunInfo, int, Batch], Awaitable[None]]: ...
 
 
-def _execution(runner: "Runner", run: LoadedRun, deps: Any) -> Execution:
-    execution = Execution(runner.store, run.info, run.journal, run.position)
+def _execution(runner: "Runner", run: LoadedRun, deps: Any, records: list[Record]) -> Execution:
+    execution, journal = Execution(runner.store, run.info, run.journal, run.position), run.journal
+    journal.extend(records)
     execution.environment = Environment(
         deps=runner.deps if deps is None else deps,
         stream=runner.stream,
@@ -58,6 +61,10 @@ def _execution(runner: "Runner", run: LoadedRun, deps: Any) -> Execution:
         hide_transfers=runner.hide_transfers,
         global_instruction=runner.root.global_instruction,
         history=run.past.messages,
+        settings=load_settings(journal.options),
+        models=RunMemory(
+            lambda: (step.result(TURN).reply for step in journal.steps[::-1] if step.kind == "model" and step.output)
+        ),
     )
     return execution
 
@@ -71,6 +78,7 @@ class Start:
     user_id: str | None
     state: Mapping[str, Any]
     deps: Any
+    settings: RunSettings | None
     if_busy: IfBusy
 
     @property
@@ -85,7 +93,8 @@ class Start:
         if self.if_busy not in ("error", "replace"):
             raise UsageError(f"if_busy is 'error' or 'replace', not {self.if_busy!r}.")
         input = root._store_input(self.input)
-        opened = Opened(now(), secrets.token_hex(8), Raw(INPUT.dump(input, "The input")), self.session_id is not None)
+        stored, options = Raw(INPUT.dump(input, "The input")), dump_settings(self.settings, root)
+        opened = Opened(now(), secrets.token_hex(8), stored, self.session_id is not None, options)
         writes = initial_writes(self.state, self.user_id)
         turn, past = await self._join(self.session_id) if self.session_id else (0, Past())
         info = RunInfo(
@@ -98,9 +107,8 @@ class Start:
             created=datetime.now(UTC),
         )
         past.messages += input.as_messages()
-        execution = _execution(self.runner, LoadedRun(info, Journal(state=past.state), 0, past), self.deps)
-        execution.journal.extend([opened, *writes])
-        return execution
+        run = LoadedRun(info, Journal(state=past.state), 0, past)
+        return _execution(self.runner, run, self.deps, [opened, *writes])
 
     async def _join(self, session_id: str) -> tuple[int, Past]:
         """Close the session's unfinished run, if that is allowed, and read what the session holds."""
@@ -146,6 +154,7 @@ class Resume:
     answers: Mapping[str, Any]
     by: str | None
     deps: Any
+    settings: RunSettings | None
 
     @property
     def write(self) -> Callable[[RunInfo, int, Batch], Awaitable[None]]:
@@ -167,9 +176,8 @@ class Resume:
             if not step.finished:
                 check_resumable(Seat(root), step)
         run.past.messages += INPUT.load(journal.opened.input).as_messages()
-        execution = _execution(self.runner, run, self.deps)
-        journal.extend([*journal.resumption(), *answers])
-        return execution
+        options = dump_settings(self.settings, root)
+        return _execution(self.runner, run, self.deps, [*journal.resumption(options), *answers])
 
     def _check_answers(self, journal: Journal) -> list[Answered]:
         if not isinstance(self.answers, Mapping):

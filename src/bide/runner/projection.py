@@ -8,10 +8,10 @@ from msgspec import Raw
 
 from bide import events as e
 from bide.agents.live import origin
-from bide.agents.payloads import AGENT_OUTCOME, CALL, CALL_OUTCOME, ENTRY, INPUT, REPLY
+from bide.agents.payloads import AGENT_OUTCOME, CALL, CALL_OUTCOME, ENTRY, INPUT, TURN
 from bide.engine import records as r
 from bide.engine.journal import Journal, Question, Step
-from bide.runner.stored import interrupt_of
+from bide.runner.stored import billed_for, interrupt_of
 from bide.stores import RunInfo
 from bide.values import decode
 
@@ -45,7 +45,7 @@ class Projection:
             case r.Ended():
                 yield from self._end(steps[record.step], record.output)
             case r.Failed():
-                yield from self._failure(steps[record.step], str(record.failure))
+                yield from self._failure(steps[record.step], record.failure)
             case r.Wrote() if record.step != r.OUTSIDE:
                 yield e.StateChanged(record.key, record.change, decode(record.value), **self._at(steps[record.step]))
             case r.Asked():
@@ -82,9 +82,9 @@ class Projection:
             case "agent":
                 yield e.AgentEnd(decode(AGENT_OUTCOME.load(output).output), **self._at(step))
             case "model":
-                reply = REPLY.load(output)
-                yield e.MessageEvent(reply, reply.is_answer, **self._at(step))
-                yield e.ModelEnd(reply.usage, reply.finish_reason, **self._at(step))
+                turn = TURN.load(output)
+                yield e.MessageEvent(turn.reply, turn.is_final, **self._at(step))
+                yield e.ModelEnd(turn.reply.usage, turn.reply.finish_reason, **self._at(step))
             case "tool":
                 call, outcome = CALL.load(step.started.input), CALL_OUTCOME.load(output)
                 yield e.ToolEnd(call, outcome.as_message(call, "").tool_results[0], outcome.error, **self._at(step))
@@ -93,12 +93,13 @@ class Projection:
             case "swap":
                 yield e.StateChanged(step.name, "set", decode(output), **self._at(step))
 
-    def _failure(self, step: Step, error: str) -> Iterator[e.StoredEvent]:
+    def _failure(self, step: Step, failure: r.Failure) -> Iterator[e.StoredEvent]:
+        error = str(failure)
         match step.kind:
             case "agent":
                 yield e.AgentEnd(error=error, **self._at(step))
             case "model":
-                yield e.ModelEnd(error=error, **self._at(step))
+                yield e.ModelEnd(billed_for(failure), error=error, **self._at(step))
             case "tool":
                 yield e.ToolEnd(CALL.load(step.started.input), None, error, **self._at(step))
             case "step":

@@ -4,9 +4,9 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import AsyncIterator, Callable, Generator, Sequence
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from typing import TYPE_CHECKING, Any, Generic, Literal, get_args
 
-from bide.agents.base import Seat
+from bide.agents.base import Seat, T_co
 from bide.agents.payloads import INPUT, Entry
 from bide.agents.routing import route_of_next_turn
 from bide.agents.visit import AGENT_NOTE, Visit
@@ -40,7 +40,7 @@ def _summary(error: Exception) -> str:
     return "\n".join([str(failures.store(error)), *where])
 
 
-class Run:
+class Run(Generic[T_co]):
     """It starts when it is first awaited or iterated, or by `start`. Leaving an `async for` doesn't stop it."""
 
     def __init__(self, runner: "Runner", run_id: str, opening: "Opening", listeners: Sequence[Listener]) -> None:
@@ -60,7 +60,7 @@ class Run:
         if self._driver is None:
             log.warning("Run %r was never awaited, iterated or started, so nothing happened.", self.run_id)
 
-    async def start(self) -> "Run":
+    async def start(self) -> "Run[T_co]":
         """Return once the run's start, or its answers, are stored."""
         self._launch()
         await self._opened.wait()
@@ -68,7 +68,7 @@ class Run:
             raise self._error
         return self
 
-    def __await__(self) -> Generator[Any, None, Result]:
+    def __await__(self) -> Generator[Any, None, Result[T_co]]:
         return self._wait().__await__()
 
     def __aiter__(self) -> AsyncIterator[Event]:

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypedDict, Unpack
 
-from bide.agents.base import BaseAgent
+from bide.agents.base import BaseAgent, T_co
 from bide.agents.prompts import Language
 from bide.errors import UsageError
 from bide.models import close_connections
@@ -17,12 +17,14 @@ from bide.runner.archive import Archive
 from bide.runner.feed import Listener, checked
 from bide.runner.opening import IfBusy, Resume, Start
 from bide.runner.run import Cancelled, Run
+from bide.runner.settings import RunSettings
 from bide.runner.stored import Result
 from bide.stores import Store, When
 
 
 class _Options(TypedDict, total=False):
     deps: Any
+    settings: RunSettings | None
     listeners: Sequence[Listener]
 
 
@@ -38,7 +40,7 @@ class _ResumeOptions(_Options, total=False):
     by: str | None
 
 
-class Runner(Archive):
+class Runner(Archive[T_co]):
     """Runs one root agent on one store. `async with` closes it, and is optional in a script.
 
     Args:
@@ -56,7 +58,7 @@ class Runner(Archive):
 
     def __init__(
         self,
-        root: BaseAgent,
+        root: BaseAgent[T_co],
         *,
         store: Store | str | None = None,
         listeners: Sequence[Listener] = (),
@@ -83,16 +85,19 @@ class Runner(Archive):
         user_id: str | None = None,
         state: Mapping[str, Any] | None = None,
         deps: Any = None,
+        settings: RunSettings | None = None,
         listeners: Sequence[Listener] = (),
         if_busy: IfBusy = "error",
-    ) -> Run:
+    ) -> Run[T_co]:
         """A new run on text, content blocks, messages or the root's input type.
 
         Runs with one `session_id` are one conversation with one state. If that session's last run is running, paused
         or crashed, `if_busy` raises `SessionBusy` or, with `"replace"`, stops and abandons it.
+        `settings` override those of every agent or, as a dict, of the named ones. They are stored with the run.
         """
         run_id = secrets.token_hex(8) if run_id is None else run_id
-        start = Start(self, input, run_id, session_id, user_id, {} if state is None else state, deps, if_busy)
+        state = {} if state is None else state
+        start = Start(self, input, run_id, session_id, user_id, state, deps, settings, if_busy)
         return Run(self, run_id, start, self.listeners + checked(listeners))
 
     def resume(
@@ -102,19 +107,23 @@ class Runner(Archive):
         *,
         by: str | None = None,
         deps: Any = None,
+        settings: RunSettings | None = None,
         listeners: Sequence[Listener] = (),
-    ) -> Run:
-        """Continue a paused, cancelled, failed or crashed run. `answers` are by interrupt id, and stored with `by`."""
-        resume = Resume(self, run_id, {} if answers is None else answers, by, deps)
+    ) -> Run[T_co]:
+        """Continue a paused, cancelled, failed or crashed run. `answers` are by interrupt id, and stored with `by`.
+
+        `settings` replace those that the run was given before.
+        """
+        resume = Resume(self, run_id, {} if answers is None else answers, by, deps, settings)
         return Run(self, run_id, resume, self.listeners + checked(listeners))
 
-    def run_sync(self, input: Any, **options: Unpack[_RunOptions]) -> Result:
+    def run_sync(self, input: Any, **options: Unpack[_RunOptions]) -> Result[T_co]:
         """`run`, for code that isn't async. It works in a notebook too."""
         return self._block_on(self.run(input, **options))
 
     def resume_sync(
         self, run_id: str, answers: Mapping[str, Any] | None = None, **options: Unpack[_ResumeOptions]
-    ) -> Result:
+    ) -> Result[T_co]:
         """`resume`, for code that isn't async."""
         return self._block_on(self.resume(run_id, answers, **options))
 

@@ -2,20 +2,21 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Generic
 
 import msgspec
 from msgspec import Raw, Struct
 
 from bide.agents import history
-from bide.agents.base import BaseAgent, Seat
+from bide.agents.base import BaseAgent, Seat, T_co
 from bide.agents.live import agent_path
-from bide.agents.payloads import AGENT_OUTCOME, CALL, INPUT, REPLY
+from bide.agents.payloads import AGENT_OUTCOME, CALL, INPUT, TURN
 from bide.agents.prompts import Prompts
 from bide.engine.journal import Journal, Question
-from bide.engine.records import NULL, Ended, Failed, Kept, Record, Wrote, decode_batch
+from bide.engine.records import NULL, Ended, Failed, Failure, Kept, Record, Wrote
+from bide.engine.repeats import shortened
 from bide.engine.versions import Versions, is_shared
-from bide.errors import IncompleteReply, StoreError
+from bide.errors import ModelError, StoreError
 from bide.events import FINISHED, Status
 from bide.interrupts import Interrupt
 from bide.messages import Message, Usage
@@ -25,13 +26,16 @@ from bide.values import decode, encode
 _decode_messages = msgspec.json.Decoder(list[Message]).decode
 
 
-class Result(Struct, frozen=True, kw_only=True):
-    """Where a run stands. `state` is its session's, `messages` are its own, and `usage` covers all its agents."""
+class Result(Struct, Generic[T_co], frozen=True, kw_only=True):
+    """Where a run stands. `state` is its session's, `messages` are its own, and `usage` covers all its agents.
+
+    `output` is None until the run is completed.
+    """
 
     run_id: str
     session_id: str
     status: Status
-    output: Any
+    output: T_co
     interrupts: list[Interrupt]
     state: dict[str, Any]
     messages: list[Message]
@@ -41,7 +45,7 @@ class Result(Struct, frozen=True, kw_only=True):
 
 def journal_of(run: StoredRun, state: dict[str, bytes] | None = None) -> Journal:
     try:
-        return Journal((record for batch in run.batches for record in decode_batch(batch)), state)
+        return Journal.load(run.batches, state)
     except (msgspec.DecodeError, LookupError) as error:
         raise StoreError(
             f"The journal of run {run.info.run_id!r} is corrupt ({error}). Restore the store from a backup."
@@ -69,7 +73,7 @@ def remains_of(journal: Journal, prompts: Prompts) -> bytes:
         if write.change != "append":
             by_key[write.key] = []
         by_key.setdefault(write.key, []).append(msgspec.structs.replace(write, step=0))
-    return encode(records + [write for writes in by_key.values() for write in writes])
+    return shortened(encode(records + [write for writes in by_key.values() for write in writes]), set())
 
 
 @dataclass(slots=True)
@@ -135,11 +139,14 @@ def _usage_of(journal: Journal) -> Usage:
     usage = Usage()
     for record in journal.records:
         if isinstance(record, Ended | Failed) and (step := journal.steps[record.step]).kind == "model":
-            if isinstance(record, Ended):
-                usage += step.result(REPLY).usage
-            elif record.failure.types[0][1] == IncompleteReply.__name__:
-                usage += Usage(**decode(record.failure.attributes.get("tokens", b"{}")))
+            usage += step.result(TURN).reply.usage if isinstance(record, Ended) else billed_for(record.failure)
     return usage
+
+
+def billed_for(failure: Failure) -> Usage:
+    """The tokens of a model call that failed."""
+    is_model_error = (ModelError.__module__, ModelError.__name__) in failure.types
+    return Usage(**decode(failure.attributes.get("tokens", b"{}"))) if is_model_error else Usage()
 
 
 def interrupt_of(question: Question) -> Interrupt:

@@ -51,6 +51,7 @@ class Tool:
 
     _replayed = False  # It has no effects outside steps of its own, so its outcome is never unknown.
     _agent: Any = None  # The agent that it runs, if that is all it does.
+    _parameters: Parameters | None = None  # If it checks its arguments in a way of its own.
     _invoker: "Invoker | None" = None
 
     @staticmethod
@@ -80,7 +81,9 @@ class Invoker:
         self._takes_dict: str | None = None
         self.is_async = is_async(tool.run)
         self.parameters: Parameters
-        if written := getattr(tool, "schema", None):
+        if tool._parameters:
+            self.parameters, tool.schema = tool._parameters, tool._parameters.schema
+        elif written := getattr(tool, "schema", None):
             self.parameters = WrittenParameters(tool.name, written, tool.run)
             self._takes_dict = self.parameters.dict_parameter
         else:

@@ -14,6 +14,7 @@ from bide.context import Context
 from bide.errors import UnstorableValue, UsageError
 from bide.functions import annotation_of, layers, underlying
 from bide.schemas import check_schema, schema_problem, to_json, validator_for
+from bide.typed_dicts import for_pydantic
 from bide.values import decode, encode, first_sentence
 
 _HEADING = "(?:Args|Arguments|Parameters|Params|Returns|Yields|Raises)"
@@ -63,7 +64,7 @@ def split_parameters(fn: Callable[..., Any]) -> tuple[dict[str, inspect.Paramete
         if is_context(annotation):
             contexts.append(name)
         else:
-            parameters[name] = parameter.replace(annotation=annotation)
+            parameters[name] = parameter.replace(annotation=for_pydantic(annotation))
     return parameters, contexts
 
 

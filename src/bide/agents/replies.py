@@ -1,0 +1,38 @@
+"""Judging a model's reply before it is stored."""
+
+from msgspec.structs import asdict
+
+from bide.errors import ContextOverflow, IncompleteReply, ModelError
+from bide.messages import Message
+
+_INCOMPLETE = {
+    "length": "was cut off at its token limit. Raise max_tokens in its settings, then resume",
+    "context_overflow": "was cut off at the end of the model's context window. Shorten the conversation",
+    "content_filter": "was stopped by the provider's content filter",
+    "refusal": "was a refusal",
+    "error": "was given up by the provider. Resume to ask again",
+    "malformed_call": "was again a tool call that the provider could not read. Resume to ask again",
+}
+
+
+def check_whole(agent: str, reply: Message, may_correct: bool) -> None:
+    """Raise for a reply that is no answer, unless the model can be told so and asked again."""
+    reason = reply.finish_reason or ""
+    if reason not in _INCOMPLETE or (reason == "length" and reply.tool_calls):
+        return
+    if reason == "malformed_call" and may_correct:
+        return
+    message = f"The reply to {agent!r} {_INCOMPLETE[reason]}."
+    if reason == "context_overflow":
+        raise refusing(reply, ContextOverflow(message))
+    error = IncompleteReply(message)
+    error.reason = reason
+    raise refusing(reply, error)
+
+
+def refusing(reply: Message, error: ModelError) -> ModelError:
+    """The error, with the reply that caused it and the tokens that were billed for that."""
+    if reply.text:
+        error.args = (f"{error} It began: {reply.text[:200]!r}",)
+    error.reply, error.tokens = reply, asdict(reply.usage)
+    return error
