@@ -69,6 +69,7 @@ class Message(Struct, frozen=True, omit_defaults=True, dict=True):
             provider's own tools) or `"malformed_call"`, the model is to be asked again. `"length"`,
             `"context_overflow"`, `"content_filter"`, `"refusal"` and `"error"` mark a reply that is no answer.
             Anything else is a provider's own word.
+        finish_detail: The provider's own words for an ending that is not normal.
         author: The agent that wrote the message or made the call.
         model: Which of a `Failover`'s models wrote it.
     """
@@ -79,6 +80,7 @@ class Message(Struct, frozen=True, omit_defaults=True, dict=True):
     usage: Usage = Usage()
     author: str | None = None
     model: str | None = None
+    finish_detail: str = ""
 
     @classmethod
     def system(cls, text: str) -> Self:

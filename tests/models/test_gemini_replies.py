@@ -100,7 +100,7 @@ async def test_a_block_shows_the_providers_own_reason(server: MockServer, model:
     server.add({"candidates": [{"finishReason": "SAFETY", "safetyRatings": ratings}]})
     server.add({"promptFeedback": {"blockReason": "OTHER", "blockReasonMessage": "Not here."}})
     replies = [await model.generate(HI), await model.generate(HI)]
-    assert [(reply.finish_reason, reply.content[-1].opaque["finishReason"]) for reply in replies] == [
+    assert [(reply.finish_reason, reply.finish_detail) for reply in replies] == [
         ("content_filter", "SAFETY: HARM_CATEGORY_HARASSMENT"),
         ("content_filter", "OTHER: Not here."),
     ]

@@ -23,6 +23,8 @@ def check_whole(agent: str, reply: Message, may_correct: bool) -> None:
     if reason == "malformed_call" and may_correct:
         return
     message = f"The reply to {agent!r} {_INCOMPLETE[reason]}."
+    if reply.finish_detail:
+        message += f" The provider says: {reply.finish_detail!r:.300}."
     if reason == "context_overflow":
         raise refusing(reply, ContextOverflow(message))
     error = IncompleteReply(message)

@@ -136,7 +136,8 @@ class MessagesDecoder:
         reason = _FINISH_REASONS.get(self._stop_reason, self._stop_reason)
         if self._calls and reason in ("stop", "malformed_call"):
             reason = "tool_calls"
-        return Message("assistant", tuple(blocks), reason, _count(_Usage(**self._counts)))
+        detail = self._stop_reason if reason == "error" else ""
+        return Message("assistant", tuple(blocks), reason, _count(_Usage(**self._counts)), finish_detail=detail)
 
     def _begin(self, message: _Event) -> list[ModelDelta]:
         if self._started:

@@ -7,7 +7,6 @@ from typing import Any
 from urllib.parse import quote
 
 from msgspec import Struct
-from msgspec.json import encode
 
 from bide.blocks import BaseMedia
 from bide.messages import Block, Media, Message, Reasoning, ServerToolCall, ServerToolResult, Text, ToolCall, ToolResult
@@ -17,7 +16,7 @@ from bide.models.failures import Failure, unsupported
 from bide.models.gemini_reply import SIGNATURE, GeminiDecoder
 from bide.models.http import HttpModel
 from bide.models.providers import GEMINI, Endpoint
-from bide.models.schemas import Schema, narrowed, rewritten
+from bide.models.schemas import Schema, is_recursive, narrowed, rewritten
 from bide.models.settings import Settings
 
 Json = dict[str, Any]
@@ -66,7 +65,8 @@ class Gemini(HttpModel):
         return {"x-goog-api-key": key} if key else {}
 
     def _output_mode(self, endpoint: Endpoint, schema: Mapping[str, Any], with_tools: bool) -> OutputMode:
-        return "tool" if (with_tools and self._is_old) or _is_recursive(schema) else "native"
+        # Gemini unrolls only some cycles in a schema, and only so far.
+        return "tool" if (with_tools and self._is_old) or is_recursive(schema) else "native"
 
     def _encode(self, endpoint: Endpoint, request: Request) -> tuple[str, Json]:
         settings = request.settings
@@ -162,19 +162,6 @@ def _fitted(node: Schema) -> Schema:
     values = [node["const"]] if "const" in node else node.get("enum", ())
     can_list = all(type(value) in (str, int, float) for value in values)
     return narrowed(node, _KEYWORDS if can_list else _KEYWORDS - {"enum"})
-
-
-def _is_recursive(schema: Mapping[str, Any]) -> bool:
-    """Gemini unrolls only some cycles in a response schema, and only so far."""
-    from graphlib import CycleError, TopologicalSorter
-
-    parts = {"#": schema} | {f"#/$defs/{name}": part for name, part in schema.get("$defs", {}).items()}
-    references = {name: re.findall(r'"\$ref":"(.*?)"', encode(part).decode()) for name, part in parts.items()}
-    try:
-        TopologicalSorter(references).prepare()
-    except CycleError:
-        return True
-    return False
 
 
 class _History(Struct, frozen=True):

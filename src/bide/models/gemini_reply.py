@@ -204,10 +204,8 @@ class GeminiDecoder:
         self._close_text()
         shown = {block.name for block in self._blocks if isinstance(block, ServerToolCall)}
         blocks = [*self._research.calls(shown), *self._blocks, *self._research.citations()]
-        if self._why:
-            blocks.append(Reasoning("", provider=self._provider, opaque={"finishReason": self._why}))
         reason = "tool_calls" if self._finish_reason == "stop" and self._calls else self._finish_reason
-        return Message("assistant", tuple(blocks), reason, _count(self._usage))
+        return Message("assistant", tuple(blocks), reason, _count(self._usage), finish_detail=self._why)
 
     def _end(self, word: str, reason: str, message: str, ratings: list[_Rating] | None) -> None:
         if self._finish_reason not in ("", "stop"):

@@ -1,6 +1,8 @@
 """Fitting a JSON Schema to the subset that a provider enforces. The answer is validated against the original."""
 
+import re
 from collections.abc import Callable, Collection, Mapping
+from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 from bide.values import encode
@@ -54,3 +56,14 @@ def narrowed(node: Schema, keywords: Collection[str]) -> Schema:
     rest = {key: value for key, value in node.items() if key not in keywords}
     kept = {key: value for key, value in node.items() if key in keywords}
     return kept | {"description": f"{node.get('description', '')} {encode(rest).decode()}".strip()} if rest else kept
+
+
+def is_recursive(schema: Mapping[str, Any]) -> bool:
+    parts = {f"#/{key}/{name}": part for key in ("$defs", "definitions") for name, part in schema.get(key, {}).items()}
+    parts["#"] = schema
+    references = {name: re.findall(r'"\$ref":"(.*?)"', encode(part).decode()) for name, part in parts.items()}
+    try:
+        TopologicalSorter(references).prepare()
+    except CycleError:
+        return True
+    return False
