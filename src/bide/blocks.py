@@ -1,10 +1,12 @@
 """Content blocks, of which messages are made."""
 
+import base64
 import json
 import os
+import re
 from pathlib import Path, PurePosixPath
 from typing import Any, ClassVar, Literal, Self
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote, unquote_to_bytes, urlsplit
 
 import msgspec
 from msgspec import Struct
@@ -15,7 +17,12 @@ from bide.values import MAX_DEPTH, check_plain, scrub
 MAX_MEDIA_BYTES = 100 * 2**20
 MediaKind = Literal["image", "audio", "video", "file"]
 _KINDS: dict[str, MediaKind] = {"image": "image", "audio": "audio", "video": "video"}
-_TEXT_SUFFIXES = ("/json", "/xml", "+json", "+xml", "/javascript", "/yaml", "/x-sh")
+_TEXT_TYPE = re.compile(r"text/|.*[/+](x-)?(json|ndjson|xml|javascript|yaml|toml|sql|sh)$")
+_CONTROL_CHARACTER = re.compile(r"[\0-\x08\x0e-\x1a\x1c-\x1f]")
+_FORMATS = {"x-wav": "wav", "x-flac": "flac", "x-aiff": "aiff", "jpg": "jpeg", "apng": "png"}
+# Python's table has these only in later versions.
+_LATER_TYPES = {".md": "text/markdown", ".m4a": "audio/mp4", ".ogg": "audio/ogg", ".flac": "audio/flac"}
+_UNKNOWN = "application/octet-stream"
 _decode_arguments = msgspec.json.Decoder(dict[str, Any]).decode
 
 
@@ -106,37 +113,31 @@ class BaseMedia(_Signed, frozen=True):
                 data = file.read(MAX_MEDIA_BYTES + 1)
         except OSError as error:
             raise UsageError(f"{os.fspath(path)!r} can't be read: {error.strerror}. Check the path.") from None
-        return cls.from_bytes(data, media_type, scrub(Path(path).name))
+        return cls.from_bytes(data, media_type, Path(path).name)
 
     @classmethod
     def from_bytes(cls, data: bytes, media_type: str = "", name: str = "") -> Self:
-        """Without `media_type`, the content and the name decide."""
-        import filetype
-
+        """Without `media_type`, the content and then the name decide. Text is Unicode, or of the type's charset."""
         what = repr(name) if name else "The data"
         if not isinstance(data, bytes | bytearray | memoryview):
             raise UsageError(f"from_bytes takes bytes, not a {type(data).__name__}. See from_path and from_url.")
         if not 0 < len(data := bytes(data)) <= MAX_MEDIA_BYTES:
             raise UsageError(f"{what} is {'over 100 MiB. Give its URL instead' if data else 'empty'}.")
-        # Pictures from the web are often misnamed, while a table that begins with "BM" only looks like a bitmap.
-        named = _type_of_name(name)
-        by_name_first = cls._kind == "file" and _is_text(named)
-        media_type = media_type or (not by_name_first and filetype.guess_mime(data)) or named
-        media_type = cls._fitting(media_type or "text/plain", what)
-        return cls(media_type, _as_utf8(data, what) if _is_text(media_type) else data, name=name)
+        declared = "" if media_type.partition(";")[0] == _UNKNOWN else media_type
+        fitting = cls._fitting(declared or _detected_type(data, name, cls._kind) or media_type, what)
+        return cls(fitting, _as_utf8(data, media_type, what) if _is_text(fitting) else data, name=scrub(name))
 
     @classmethod
     def from_url(cls, url: str, media_type: str = "") -> Self:
         """The provider fetches it. bide never does."""
-        parts = urlsplit(url := url.strip())
-        if parts.scheme == "data":
-            from urllib.request import urlopen
-
-            try:
-                with urlopen(url) as response:
-                    return cls.from_bytes(response.read(), media_type or response.headers.get_content_type())
-            except ValueError as error:
-                raise UsageError(f"The data URL can't be used: {error}") from None
+        if (url := str(url).strip())[:5].lower() == "data:":
+            header, _, body = url[5:].partition(",")
+            data = _from_base64(unquote(body)) if header.endswith(";base64") else unquote_to_bytes(body)
+            return cls.from_bytes(data, media_type or header.removesuffix(";base64"))
+        try:
+            parts = urlsplit(url)
+        except ValueError:
+            parts = urlsplit("")
         if parts.scheme in ("", "file") or not parts.netloc:
             raise UsageError(f"{url!r:.100} is no URL that a provider can fetch. For a local file, use from_path.")
         name = PurePosixPath(unquote(parts.path)).name
@@ -151,8 +152,9 @@ class BaseMedia(_Signed, frozen=True):
         if (cls._kind, kind) == ("audio", "video"):  # WebM and MP4 hold either.
             kind = "audio"
         if not format or cls._kind not in ("file", kind):
-            raise UsageError(f"{what} is no {cls._kind} of a known format. Use File, or pass its media_type.")
-        return f"{kind}/{ {'x-wav': 'wav', 'x-flac': 'flac', 'jpg': 'jpeg'}.get(format, format) }"
+            advice = "Use File" if format else "Pass its media_type, in the form type/subtype"
+            raise UsageError(f"{what} is {media_type or 'of no known format'}, so no {cls._kind} block. {advice}.")
+        return f"{kind}/{_FORMATS.get(format, format)}"
 
     @property
     def kind(self) -> MediaKind:
@@ -214,21 +216,48 @@ def media_of(media_type: str, data: bytes = b"", url: str = "", **fields: Any) -
     return kinds.get(media_type.partition("/")[0], File)(media_type, data, url, **fields)
 
 
+def _detected_type(data: bytes, name: str, kind: MediaKind) -> str:
+    import filetype
+
+    named, sniffed = _type_of_name(name), filetype.guess_mime(data)
+    # Files are often misnamed, while a table that begins with "BM" only looks like a bitmap.
+    is_text = b"\0" not in data[:4096] or data.startswith((b"\xff\xfe", b"\xfe\xff"))
+    if kind == "file" and is_text and "application/pdf" not in (named, sniffed):
+        return named if _is_text(named) else "text/plain"
+    return sniffed or named
+
+
 def _type_of_name(name: str) -> str:
     import mimetypes
 
     # Python's own table, since the machine's differs from one to the next.
-    return mimetypes.MimeTypes().guess_type(f"./{name}", strict=False)[0] or ""
+    found, compression = mimetypes.MimeTypes().guess_type(f"./{name}", strict=False)
+    return "" if compression or found == _UNKNOWN else found or _LATER_TYPES.get(PurePosixPath(name).suffix.lower(), "")
 
 
 def _is_text(media_type: str) -> bool:
-    return media_type.startswith("text/") or media_type.endswith(_TEXT_SUFFIXES)
+    return bool(_TEXT_TYPE.match(media_type))
 
 
-def _as_utf8(data: bytes, what: str) -> bytes:
+def _as_utf8(data: bytes, media_type: str, what: str) -> bytes:
+    charset = re.search(r'charset="?([\w.:-]+)', media_type.lower())
     try:
-        return data.decode(json.detect_encoding(data)).encode()
-    except UnicodeError:
+        text = data.decode(charset[1] if charset else json.detect_encoding(data)).removeprefix("\ufeff")
+        utf8 = text.encode()
+    except (UnicodeError, LookupError):
+        text, utf8 = "", b""
+    # UTF-16 without a byte order mark can pass for UTF-8 that is full of control characters.
+    if len(_CONTROL_CHARACTER.findall(head := text[:4096])) * 4 >= len(head):
         raise UsageError(
-            f"{what} is neither Unicode text nor of a known format. Save it as UTF-8, or pass its media_type."
-        ) from None
+            f"{what} holds no text in {charset[1] if charset else 'Unicode'}. Save it as UTF-8, or pass its "
+            "media_type, such as 'text/csv; charset=cp1252'."
+        )
+    return utf8
+
+
+def _from_base64(text: str) -> bytes:
+    bare = "".join(text.split()).rstrip("=")
+    try:
+        return base64.b64decode(bare + "=" * (-len(bare) % 4), altchars="-_", validate=True)
+    except ValueError:
+        raise UsageError("The data URL's base64 is damaged.") from None
