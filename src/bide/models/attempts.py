@@ -1,13 +1,14 @@
 """One model call as a series of attempts: the loop that retries and failover share."""
 
 import asyncio
+import math
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing
 
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from bide.errors import ModelError
+from bide.errors import ModelError, UsageError
 from bide.events import ModelDelta, ReasoningDelta, Retry, TextDelta, ToolCallDelta
 from bide.messages import Block, Message, Reasoning, Text, ToolCall, Usage
 from bide.models.base import Model, Request, Responding, Response
@@ -48,6 +49,15 @@ class Again(Struct, frozen=True, kw_only=True):
     settings: Settings | None = None
     model: Model | None = None
     reason: str = ""
+
+    def __post_init__(self) -> None:
+        if not (self.wait is None or (isinstance(self.wait, int | float) and 0 <= self.wait < math.inf)):
+            raise UsageError(f"Again takes a wait of 0 seconds or more, not {self.wait!r}.")
+        for given in self.keep, self.messages or ():
+            if not isinstance(given, Sequence) or not all(isinstance(message, Message) for message in given):
+                raise UsageError("Again takes lists of messages, such as keep=[Message.user('Be brief.')].")
+        if not isinstance(self.settings, Settings | None):
+            raise UsageError(f"Again takes a bide.Settings, not a {type(self.settings).__name__}.")
 
 
 async def attempts(

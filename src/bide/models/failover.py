@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from bide.errors import UsageError
 from bide.functions import resolved
+from bide.messages import Message
 from bide.models.attempts import Again, Attempt, FailedAttempt, attempts
 from bide.models.base import (
     BaseModel,
@@ -44,15 +45,19 @@ class Failover(BaseModel):
         choose: Callable[[FailedAttempt], Choice | Awaitable[Choice]] | None = None,
         max_switches: int | None = None,
     ) -> None:
-        if len(models) < (1 if choose else 2) or (max_switches or 0) < 0:
-            raise UsageError("Failover takes two or more models, or one and `choose`, and no max_switches below 0.")
+        if len(models) < (1 if choose else 2):
+            raise UsageError("Failover takes two or more models, each as its own argument, or one and `choose`.")
+        if max_switches is not None and (type(max_switches) is not int or max_switches < 0):
+            raise UsageError("Failover needs a max_switches of 0 or more.")
+        if not all(function is None or callable(function) for function in (when, choose)):
+            raise UsageError("when and choose must be functions of a failed attempt.")
         self.models = [resolve_model(model) for model in models]
         self._when, self._choose = when, choose
         self._max_switches = len(models) - (not choose) if max_switches is None else max_switches
         self._by_label: dict[str, Model] = {}
         for number, model in enumerate(self.models, 1):
-            name = name_of(model)
-            self._by_label[f"{name} ({number})" if name in self._by_label else name] = model
+            for name in model._by_label if isinstance(model, Failover) else [name_of(model)]:
+                self._by_label[f"{name} ({number})" if name in self._by_label else name] = model
         self.name = " or ".join(self._by_label)
 
     def __repr__(self) -> str:
@@ -76,7 +81,7 @@ class Failover(BaseModel):
             if attempt.number > self._max_switches or (self._when and not await resolved(self._when(attempt))):
                 return None
             choice = await resolved(self._choose(attempt)) if self._choose else Again()
-            again = choice if isinstance(choice, Again | None) else Again(model=choice)
+            again = choice if isinstance(choice, Again | None) else Again(model=choice) if choice else None
             model = again and (again.model or next(others, None))
             return replace(again, model=resolve_model(model)) if again and model else None
 
@@ -85,10 +90,13 @@ class Failover(BaseModel):
                 async for item in responding:
                     if isinstance(item, Response):
                         memory.worked[self] = model
-                        item = replace(item, reply=replace(item.reply, model=self._label(model)))
+                        item = replace(item, reply=replace(item.reply, model=self._label(model, item.reply)))
                     yield item
 
         return attempts(first, request, make, judge)
 
-    def _label(self, model: Model) -> str:
-        return next((label for label, known in self._by_label.items() if known is model), name_of(model))
+    def _label(self, model: Model, reply: Message) -> str:
+        """The name of the model that wrote the reply, however deeply nested, numbered if another has it too."""
+        name = reply.model if isinstance(model, Failover) and reply.model else name_of(model)
+        own = (label for label, known in self._by_label.items() if known is model)
+        return next((label for label in own if label == name or label.startswith(f"{name} (")), name)

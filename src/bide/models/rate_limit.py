@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import threading
 import time
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -45,8 +45,10 @@ class RateLimit:
         if not any(limits) or not all(limit is None or (type(limit) is int and limit > 0) for limit in limits):
             raise UsageError("RateLimit needs requests_per_minute, tokens_per_minute or max_in_flight, of 1 or more.")
         self._max_requests, self._max_tokens, self._max_in_flight = limits
-        self._lock = threading.Lock()
-        self._waiting: dict[_Ticket, None] = {}
+        # The garbage collector may close an abandoned call at any point, also while this thread has the lock.
+        self._lock = threading.RLock()
+        # A plain dict finds its first key ever more slowly as keys are taken from the front.
+        self._waiting: OrderedDict[_Ticket, None] = OrderedDict()
         self._recent: deque[_Ticket] = deque()
         self._tokens = self._in_flight = 0
 
@@ -70,6 +72,7 @@ class RateLimit:
 
     async def _admit(self, ticket: _Ticket) -> None:
         with self._lock:
+            self._wake_first()  # The first's loop may have been closed since it was last woken.
             self._waiting[ticket] = None
         try:
             while True:
@@ -77,9 +80,10 @@ class RateLimit:
                     ticket.wakeup.clear()
                     wait = self._wait_for(ticket)
                     if wait == 0:
-                        ticket.admitted_at = time.monotonic()
-                        self._recent.append(ticket)
-                        self._tokens += ticket.tokens
+                        if self._max_requests or self._max_tokens:
+                            ticket.admitted_at = time.monotonic()
+                            self._recent.append(ticket)
+                            self._tokens += ticket.tokens
                         self._in_flight += 1
                         return
                 with contextlib.suppress(TimeoutError):
@@ -87,7 +91,7 @@ class RateLimit:
                         await ticket.wakeup.wait()
         finally:
             with self._lock:
-                del self._waiting[ticket]
+                self._waiting.pop(ticket, None)
                 self._wake_first()
 
     def _wait_for(self, ticket: _Ticket) -> float | None:
@@ -105,8 +109,12 @@ class RateLimit:
         return 0
 
     def _wake_first(self) -> None:
-        if first := next(iter(self._waiting), None):
-            first.loop.call_soon_threadsafe(first.wakeup.set)
+        while first := next(iter(self._waiting), None):
+            try:
+                first.loop.call_soon_threadsafe(first.wakeup.set)
+                return
+            except RuntimeError:  # Its loop was closed with the call still waiting.
+                self._waiting.pop(first, None)
 
 
 def _estimate(request: Request) -> int:
@@ -114,5 +122,6 @@ def _estimate(request: Request) -> int:
     calls = [encode(call.arguments) for message in request.messages for call in message.tool_calls]
     tools = [encode([tool.description, tool.schema]) for tool in request.tools if hasattr(tool, "schema")]
     media = [medium for message in request.messages for medium in message.media]
-    characters = sum(map(len, [*texts, *calls, *tools, *(medium.data for medium in media if medium.is_text)]))
-    return characters // _CHARACTERS_PER_TOKEN + len(media) * _TOKENS_PER_MEDIUM + (request.settings.max_tokens or 0)
+    files = [medium.data for medium in media if medium.is_text and medium.data]
+    written = sum(map(len, [*texts, *calls, *tools, *files])) // _CHARACTERS_PER_TOKEN
+    return written + (len(media) - len(files)) * _TOKENS_PER_MEDIUM + (request.settings.max_tokens or 0)

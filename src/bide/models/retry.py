@@ -108,6 +108,8 @@ class Retrying(RetryingModel):
     def __init__(self, model: Model, **options: Unpack[RetryOptions]) -> None:
         if isinstance(model, str | RetryingModel):
             raise UsageError("That model retries by itself. Pass these options to its class, or to resolve_model.")
+        if isinstance(model, type) or not callable(getattr(model, "generate", None)):
+            raise UsageError(f"Retrying takes an object with a generate method, not a {type(model).__name__}.")
         super().__init__(**options)
         self.model, self.name = model, name_of(model)
 

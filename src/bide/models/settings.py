@@ -1,7 +1,7 @@
 """Generation options."""
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import msgspec
 from msgspec import Meta, Struct
@@ -28,7 +28,7 @@ class Settings(Struct, frozen=True, kw_only=True, omit_defaults=True):
         extra_headers: Headers to add or replace.
     """
 
-    temperature: Annotated[float, Meta(ge=0)] | None = None
+    temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
     top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
     top_k: int | None = None
     max_tokens: Annotated[int, Meta(ge=1)] | None = None
@@ -49,17 +49,23 @@ class Settings(Struct, frozen=True, kw_only=True, omit_defaults=True):
                 listed = [value] if name in ("stop", "server_tools") and isinstance(value, str) else value
                 force_setattr(self, name, msgspec.convert(listed, Settings.__annotations__[name]))
             except msgspec.ValidationError as error:
-                raise UsageError(f"The setting {name} is wrong: {error}.") from None
+                words = {"reasoning_effort": Effort, "server_tools": get_args(ServerTool)[0]}.get(name)
+                advice = f" Its names are {', '.join(get_args(words))}." if words else ""
+                raise UsageError(f"The setting {name} is wrong: {error}.{advice}") from None
 
     def __or__(self, other: "Settings | None") -> "Settings":
         """These settings, overridden by those that `other` sets. Extra fields and headers are merged."""
+        if not isinstance(other, Settings | None):
+            return NotImplemented
         if other is None or not (theirs := other._given()):
             return self
         if not (ours := self._given()):
             return other
-        for name in _MAY_HOLD_KEYS:
-            if name in ours and name in theirs:
-                theirs[name] = merged(ours[name], theirs[name])
+        if self.extra_body and other.extra_body is not None:
+            theirs["extra_body"] = merged(self.extra_body, other.extra_body)
+        if self.extra_headers and other.extra_headers is not None:
+            headers = [*self.extra_headers.items(), *other.extra_headers.items()]
+            theirs["extra_headers"] = dict({name.lower(): (name, value) for name, value in headers}.values())
         return Settings(**ours | theirs)
 
     @property
