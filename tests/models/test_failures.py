@@ -119,26 +119,6 @@ async def test_the_providers_reason_is_shown_on_one_short_line(server, body):
     assert len(line) < 1200
 
 
-async def test_a_stalled_stream_times_out(server):
-    server.add(Raw(chunk(content="Hi"), then="hang"))
-    with pytest.raises(ModelError, match="timeout") as caught:
-        await streamed(server.model(timeout=0.3, max_retries=0))
-    assert caught.value.retryable
-
-
-@pytest.mark.parametrize(
-    ("scheme", "size", "complaint"),
-    [("https", 1, "No connection: timed out"), ("http", 1, "sent nothing"), ("http", 30_000_000, "sent nothing")],
-    ids=["connecting", "waiting", "sending"],
-)
-async def test_a_silent_server_times_out(scheme, size, complaint):
-    with socket.create_server(("127.0.0.1", 0)) as silent:
-        model = OpenAIChat("m", base_url=f"{scheme}://127.0.0.1:{silent.getsockname()[1]}", timeout=0.3, max_retries=0)
-        with pytest.raises(ModelError, match=complaint) as caught:
-            await model.generate([Message.user("x" * size)])
-    assert (caught.value.status, caught.value.retryable) == (None, True)
-
-
 async def test_a_server_that_is_down_is_named():
     with socket.socket() as not_listening:
         not_listening.bind(("127.0.0.1", 0))

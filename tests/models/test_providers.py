@@ -5,7 +5,7 @@ from bide.models import OpenAIChat, providers, resolve_model
 from tests.mock_openai import MockOpenAI, error
 from tests.models.support import HI, failure
 
-HOSTED = [(name, name.upper()) for name in ("openai", "dashscope", "deepseek", "openrouter", "groq")]
+HOSTED = [(name, name.upper()) for name in ("openai", "dashscope", "deepseek", "openrouter", "groq", "mistral", "xai")]
 HOSTED.append(("qwen", "DASHSCOPE"))
 
 
@@ -95,7 +95,7 @@ async def test_an_invalid_base_url_is_a_clear_error(url):
 
 @pytest.mark.parametrize("text", ["", "gpt-5", "openai:", "acme:m", "http://me:secret@h/v1", "http://h#", "ftp://h#m"])
 def test_a_malformed_string_lists_the_choices(text):
-    with pytest.raises(UsageError, match=r"openai, dashscope.*http://host:port/v1#name") as caught:
+    with pytest.raises(UsageError, match=r"openai, .*anthropic.*http://host:port/v1#name") as caught:
         resolve_model(text)
     assert "secret" not in str(caught.value)
 

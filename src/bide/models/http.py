@@ -1,21 +1,25 @@
 """What all models behind HTTP share: one attempt, from the encoded request to the decoded reply."""
 
+import asyncio
 from abc import abstractmethod
 from collections.abc import Mapping
 from contextlib import aclosing
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Unpack, get_args
 
 import msgspec
+from msgspec.structs import replace
 
 from bide.errors import ModelError, UsageError
 from bide.events import ModelDelta
 from bide.messages import Message
 from bide.models.base import OutputMode, Request, Responding, Response
+from bide.models.decoding import SurrogateMender
 from bide.models.failures import Failure, secrets_in
-from bide.models.providers import Endpoint, Provider
+from bide.models.providers import Endpoint, Provider, Secret, SignIn
 from bide.models.retry import RetryingModel, RetryOptions
-from bide.models.settings import Settings, merged
+from bide.models.settings import merged
 from bide.models.sse import EventSplitter
+from bide.models.watchdog import Watchdog
 
 if TYPE_CHECKING:
     from bide.models.transport import Transport
@@ -47,10 +51,11 @@ class HttpModel(RetryingModel):
         name: The provider's name for the model.
         base_url: What it is in that vendor's SDK.
         api_key: The default is the provider's usual variable, which no other server is given.
-        timeout: The longest wait, in seconds, for a reply or for its next piece.
+        timeout: The longest wait, in seconds, for a whole reply or for the next piece of a streamed one.
+            Keep-alives are no pieces.
         connect_timeout: The longest wait for a connection.
         output_mode: How it is held to an agent's `output_type`, if not as bide would guess.
-        provider: Where it is hosted.
+        provider: Where it is hosted, such as `Azure()` or `Vertex()`.
     """
 
     protocol: ClassVar[str]
@@ -74,16 +79,22 @@ class HttpModel(RetryingModel):
             raise UsageError("A model needs a name, and timeouts above 0.")
         if output_mode not in (None, *get_args(OutputMode)):
             raise UsageError(f"output_mode is 'native', 'guided' or 'tool', not {output_mode!r}.")
+        if not all(isinstance(text, str | None) for text in (base_url, api_key)):
+            raise UsageError("base_url and api_key must be of type str.")
+        self._provider = provider or self.default_provider
+        if not isinstance(self._provider, Provider):
+            raise UsageError("provider must be one such as Azure() or Vertex(). For a server's URL, pass base_url.")
+        if self.protocol not in (self._provider.protocols or [self.protocol]):
+            raise UsageError(f"{type(provider).__name__} hosts no model that speaks as {type(self).__name__} does.")
         self.name = name
         self._timeout, self._connect_timeout = timeout, connect_timeout
-        self._base_url, self._api_key = base_url, api_key
+        self._url_and_key = Secret((base_url, api_key))
         self._fixed_output_mode = output_mode
-        self._provider = provider or self.default_provider
         self._located: tuple[Endpoint, Transport] | None = None
 
     def output_mode(self, schema: Mapping[str, Any], with_tools: bool) -> OutputMode:
         try:
-            return self._fixed_output_mode or self._output_mode(self._locate()[0], schema, with_tools)
+            return self._fixed_output_mode or self._output_mode(self._endpoint(), schema, with_tools)
         except Failure:  # The request will report it, where a Failover can go on.
             return "tool"
 
@@ -104,33 +115,47 @@ class HttpModel(RetryingModel):
         """The `provider` of the blocks that this model writes. Only it gets their signatures back."""
         return f"{self.protocol}@{endpoint.host}:{endpoint.port}"
 
+    def _endpoint(self) -> Endpoint:
+        if self._located:
+            return self._located[0]
+        return self._provider.locate(*self._url_and_key.value, self.protocol, self.name)
+
     def _locate(self) -> "tuple[Endpoint, Transport]":
         if self._located is None:
-            endpoint = self._provider.locate(self._base_url, self._api_key)
+            endpoint = self._endpoint()
             from bide.models.transport import Transport
 
-            headers = self._headers(endpoint.key)
-            transport = Transport(endpoint, headers, self._timeout, self._connect_timeout, self.max_reply_bytes)
-            self._located = endpoint, transport
+            key, header = endpoint.key, endpoint.key_header
+            headers = self._headers("" if header else key)
+            if key and header:
+                headers[header] = f"Bearer {key}" if header == "Authorization" else key
+            self._located = endpoint, Transport(endpoint, headers, self._connect_timeout, self.max_reply_bytes)
         return self._located
 
     async def _attempt(self, request: Request) -> Responding:
         deltas: list[ModelDelta] = []
+        headers = Secret(request.settings.extra_headers or {})
         try:
+            # Signing in comes first, as it may tell the provider a part of the address.
+            if sign_in := self._endpoint().sign_in:
+                headers = Secret({**(await self._signed_in(sign_in)).value, **headers.value})
             endpoint, transport = self._locate()
             path, body = self._body(endpoint, request)
-            decoder = self._decoder(endpoint)
+            decoder, mender, watchdog = self._decoder(endpoint), SurrogateMender(), Watchdog(self._timeout)
             splitter = EventSplitter() if request.stream else _WholeBody()
-            async with aclosing(transport.post(path, body, request.settings.extra_headers, decoder)) as response:
+            async with aclosing(transport.post(path, body, headers.value, decoder, watchdog)) as response:
                 async for chunk in response:
                     for data in splitter.feed(chunk):
-                        deltas += decoder.feed(data) or ()
+                        if (news := decoder.feed(mender.mend(data))) is not None:
+                            deltas += news
+                            watchdog.pause()
                     if deltas and request.stream:
                         yield deltas
                         deltas = []
             outcome: Response | ModelError = Response(decoder.reply())
         except Failure as failure:
-            outcome = self._error(failure, request.settings)
+            outcome = self._error(failure, secrets_in(headers.value))
+            body = chunk = data = b""  # They may hold a key, and some tracebacks show local variables.
         if isinstance(outcome, Response):
             yield outcome
             return
@@ -139,7 +164,19 @@ class HttpModel(RetryingModel):
         # Raised out here, the error has no link to aiohttp's, which carries the request's headers.
         raise outcome
 
+    async def _signed_in(self, sign_in: SignIn) -> Secret[Mapping[str, str]]:
+        try:
+            async with asyncio.timeout(self._timeout):
+                return await sign_in()
+        except TimeoutError:
+            raise Failure(f"No token came within {self._timeout:g} s.", retryable=True) from None
+
     def _body(self, endpoint: Endpoint, request: Request) -> tuple[str, bytes]:
+        if request.messages and (last := request.messages[-1]).finish_reason == "pause":
+            # Only the provider that paused can go on from there. Another would take it for a finished turn.
+            signer = self._signer(endpoint)
+            if not any(getattr(block, "provider", "") == signer for block in last.content):
+                request = replace(request, messages=[*request.messages, Message.user("Continue.")])
         try:
             path, body = self._encode(endpoint, request)
             extra = request.settings.extra_body
@@ -148,8 +185,8 @@ class HttpModel(RetryingModel):
             advice = "Check the messages, the tools' schemas and extra_body."
             raise Failure("The request can't be written as JSON", str(error), advice=advice) from None
 
-    def _error(self, failure: Failure, settings: Settings) -> ModelError:
-        source, secrets = self.name, secrets_in(settings.extra_headers or {})
+    def _error(self, failure: Failure, secrets: list[str]) -> ModelError:
+        source = self.name
         if self._located:
             endpoint, transport = self._located
             source += f" at {endpoint.host}:{endpoint.port}"

@@ -18,6 +18,7 @@ from bide.models.failures import PROXY_ADVICE, Failure, refused, secrets_in
 from bide.models.http import Decoder
 from bide.models.pool import current_pool
 from bide.models.providers import Endpoint, origin
+from bide.models.watchdog import Watchdog
 
 _LINGER = 0.25
 _MAX_ERROR_BYTES = 2**20
@@ -28,9 +29,9 @@ _CA_VARIABLES = ("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA
 class Transport:
     """All that stays the same between one model's requests. It belongs to no event loop."""
 
-    def __init__(
-        self, endpoint: Endpoint, headers: Mapping[str, str], timeout: float, connect_timeout: float, max_bytes: int
-    ) -> None:
+    __slots__ = ("_advice", "_base", "_headers", "_max_bytes", "_proxy", "_ssl", "_timeout", "_urls", "secrets")
+
+    def __init__(self, endpoint: Endpoint, headers: Mapping[str, str], connect_timeout: float, max_bytes: int) -> None:
         base = URL(endpoint.base_url)
         self._base = base.with_user(None)
         self._urls: dict[str, URL] = {}
@@ -41,26 +42,35 @@ class Transport:
         uses_tls = any(url and url.scheme == "https" for url in (base, self._proxy))
         ca_paths = tuple(os.environ.get(name, "") for name in _CA_VARIABLES)
         self._ssl: ssl.SSLContext | bool = _trusting(ca_paths) if uses_tls and any(ca_paths) else True
-        self._timeout = aiohttp.ClientTimeout(connect=min(timeout, connect_timeout), sock_read=timeout)
+        self._timeout = aiohttp.ClientTimeout(connect=connect_timeout)
         self._max_bytes = max_bytes
-        verb = "Check" if endpoint.key else "No key was sent: " + ("set" if endpoint.key_source.isupper() else "pass")
-        self._key_advice = f"{verb} {endpoint.key_source}."
+        source = endpoint.key_source
+        unsent = f"No key was sent: {'set' if source.isupper() else 'pass'}"
+        self._advice = f"{'Check' if endpoint.key or endpoint.sign_in else unsent} {source}.", endpoint.not_found_advice
         self.secrets = [endpoint.key, *secrets_in(base.query)]
         for url in (base, self._proxy):
             if url and (url.user or url.password):
                 self.secrets += [url.password or url.user or "", url.raw_password or "", _basic_credentials(url)]
 
     async def post(
-        self, path: str, body: bytes, extra_headers: Mapping[str, str] | None, decoder: Decoder
+        self, path: str, body: bytes, extra_headers: Mapping[str, str] | None, decoder: Decoder, watchdog: Watchdog
     ) -> AsyncGenerator[bytes, None]:
-        """Yield the response's body as it comes, then `b""`. Closing the generator early closes the connection."""
+        """Yield the response's body as it comes, then `b""`. Closing the generator early closes the connection.
+
+        The caller pauses the watchdog for each chunk that is more than a keep-alive.
+        """
         pool = current_pool(_open_session)
         async with pool:
             try:
-                response = await self._send(pool.session, path, body, extra_headers)
+                async with asyncio.timeout(None) as sending:
+                    watchdog.interrupt = lambda: sending.reschedule(0)
+                    watchdog.run()
+                    response = await self._send(pool.session, path, body, extra_headers)
+                watchdog.interrupt = lambda: response.content.set_exception(TimeoutError())
+                watchdog.run()
                 try:
                     if response.status >= 300:
-                        raise refused(response.status, response.headers, await _read_error(response), self._key_advice)
+                        raise refused(response.status, response.headers, await _read_error(response), *self._advice)
                     room = self._max_bytes
                     while chunk := await response.content.readany():
                         if (room := room - len(chunk)) < 0:
@@ -69,12 +79,15 @@ class Transport:
                         if decoder.ended:
                             await _linger(response)
                             break
+                        watchdog.run()
                 finally:
                     # A connection whose response was read to its end is already back in the pool.
                     response.close()
             except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError, ValueError) as error:
                 if not decoder.finished:
-                    raise self._explain(error) from None
+                    raise self._explain(error, watchdog.seconds) from None
+            finally:
+                watchdog.stop()
         yield b""
 
     async def _send(
@@ -88,20 +101,17 @@ class Transport:
         if extra_headers:
             headers = headers.copy()
             headers.update(extra_headers)
-        is_large = len(body) > _LARGE_REQUEST_BYTES
-        sending = session.post(
+        return await session.post(
             url,
-            data=io.BytesIO(body) if is_large else body,
+            data=io.BytesIO(body) if len(body) > _LARGE_REQUEST_BYTES else body,
             headers=headers,
             allow_redirects=False,
             proxy=self._proxy,
             ssl=self._ssl,
             timeout=self._timeout,
         )
-        # aiohttp's clock starts once the request is written, and a large one can stall before that.
-        return await (asyncio.wait_for(sending, self._timeout.sock_read) if is_large else sending)
 
-    def _explain(self, error: Exception) -> Failure:
+    def _explain(self, error: Exception, timeout: float) -> Failure:
         detail = str(error) or type(error).__name__
         if isinstance(error, aiohttp.ClientSSLError):
             advice = "Check the base URL. For a private certificate authority, name its file in SSL_CERT_FILE."
@@ -112,10 +122,10 @@ class Transport:
         if isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
             proxy = f", and the proxy {self._proxy.host}:{self._proxy.port} too" if self._proxy else ""
             advice = f"Check that the base URL is right and its server is up{proxy}."
-            detail = "timed out" if isinstance(error, TimeoutError) else str(error.os_error)
+            detail = "timed out (connect_timeout)" if isinstance(error, TimeoutError) else str(error.os_error)
             return Failure("No connection", detail, advice=advice, retryable=True)
         if isinstance(error, TimeoutError):
-            summary = f"The server sent nothing for {self._timeout.sock_read:g} s."
+            summary = f"The server sent nothing of the reply for {timeout:g} s."
             return Failure(summary, advice="If the model is that slow, raise its timeout.", retryable=True)
         if isinstance(error, ValueError):
             return Failure("The request can't be sent", detail, advice="Check the base URL and extra_headers.")
@@ -138,7 +148,7 @@ def _open_session() -> aiohttp.ClientSession:
 async def _read_error(response: aiohttp.ClientResponse) -> bytes:
     body = bytearray()
     # The status says enough if the body breaks off.
-    with suppress(aiohttp.ClientError):
+    with suppress(aiohttp.ClientError, TimeoutError):
         while chunk := await response.content.readany():
             body += chunk
             if len(body) > _MAX_ERROR_BYTES:
