@@ -5,16 +5,33 @@ from typing import Any
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import astuple
 
+from bide.blocks import media_of
 from bide.events import ModelDelta, ReasoningDelta, TextDelta, ToolCallDelta
-from bide.messages import Block, Message, Reasoning, Text, ToolCall, Usage
+from bide.messages import (
+    Audio,
+    Block,
+    Image,
+    Message,
+    Reasoning,
+    ServerToolCall,
+    ServerToolResult,
+    Text,
+    ToolCall,
+    Usage,
+)
 from bide.models.decoding import event_reader
 from bide.models.failures import garbled, reported
+from bide.models.openai_common_reply import Source, TokenDetails, decoded, storable
 
 _FINISH_REASONS = {
     **dict.fromkeys(["", "eos", "end_turn", "stop_sequence", "tool_calls", "tool_use", "function_call"], "stop"),
     **dict.fromkeys(["max_tokens", "model_length"], "length"),
-    "sensitive": "content_filter",
+    **dict.fromkeys(["sensitive", "safety", "recitation", "blocklist", "prohibited_content", "spii"], "content_filter"),
+    **dict.fromkeys(["function_call_filter", "malformed_function_call"], "malformed_call"),
+    "model_context_window_exceeded": "context_overflow",
+    "pause_turn": "pause",
 }
 _FAILED_REASONS = ("error", "abort", "network_error", "insufficient_system_resource")
 
@@ -36,6 +53,28 @@ class _Part(Struct):
     thinking: "str | list[_Part] | None" = None
 
 
+class _Annotation(Struct):
+    url_citation: Source | None = None
+
+
+class _Audio(Struct):
+    data: str | None = None
+    transcript: str | None = None
+
+
+class _Image(Struct):
+    image_url: Source
+
+
+class _Executed(Struct):
+    """A tool that Groq ran. It comes once as it starts, and again with its output."""
+
+    index: int = 0
+    type: str = ""
+    arguments: str | None = None
+    output: str | None = None
+
+
 class _Delta(Struct):
     role: str | None = None
     content: str | list[_Part] | None = None
@@ -45,6 +84,10 @@ class _Delta(Struct):
     reasoning_details: list[dict[str, Any]] | None = None
     extra_content: Any = None
     tool_calls: list[_Fragment] | None = None
+    annotations: list[_Annotation] | None = None
+    executed_tools: list[_Executed] | None = None
+    audio: _Audio | None = None
+    images: list[_Image] | None = None
 
 
 class _Choice(Struct):
@@ -55,17 +98,12 @@ class _Choice(Struct):
     error: Any = None
 
 
-class _TokenDetails(Struct):
-    cached_tokens: int | None = None
-    reasoning_tokens: int | None = None
-
-
 class _Usage(Struct):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     total_tokens: int | None = None
-    prompt_tokens_details: _TokenDetails | None = None
-    completion_tokens_details: _TokenDetails | None = None
+    prompt_tokens_details: TokenDetails | None = None
+    completion_tokens_details: TokenDetails | None = None
 
 
 class _Chunk(Struct):
@@ -97,11 +135,12 @@ class ChatDecoder:
         self._signatures: dict[str, Any] = {}
         self._calls: list[_OpenCall] = []
         self._call_at: dict[int | None, _OpenCall] = {}
+        self._extras: list[_Delta] = []
         self._usage: _Usage | None = None
         self._finish_reason: str | None = None
         self._started = self._refused = self.ended = False
 
-    def feed(self, data: bytes) -> list[ModelDelta]:
+    def feed(self, data: bytes) -> list[ModelDelta] | None:
         deltas: list[ModelDelta] = []
         if self.ended or data == b"[DONE]":
             self.ended = True
@@ -121,7 +160,7 @@ class ChatDecoder:
                 self._add(choice.message, deltas, whole=True)
                 self.ended = True
             self._finish_reason = choice.finish_reason or self._finish_reason
-        return deltas
+        return deltas if deltas or self.ended or _has_news(chunk) else None
 
     @property
     def finished(self) -> bool:
@@ -133,13 +172,21 @@ class ChatDecoder:
         blocks: list[Block] = []
         if opaque := self._opaque():
             blocks.append(Reasoning("".join(self._reasoning), provider=self._provider, opaque=opaque))
-        if self._text:
-            blocks.append(Text("".join(self._text)))
+        if self._extras:
+            blocks += _executed(self._extras, self._provider)
+        if text := "".join(self._text):
+            blocks.append(Text(text))
+        if self._extras:
+            sources = [note.url_citation for delta in self._extras for note in delta.annotations or ()]
+            blocks += [source.citation(text, self._provider) for source in sources if source]
+            blocks += _media(self._extras, self._provider)
         for call in self._calls:
             if not call.name:
                 raise garbled("a tool call has no name")
-            blocks.append(ToolCall.parse(call.name, "".join(call.arguments), call.id))
-        reason = (self._finish_reason or "").lower()
+            signed = {"provider": self._provider, "opaque": storable(call.extra_content)} if call.extra_content else {}
+            blocks.append(ToolCall.parse(call.name, "".join(call.arguments), call.id, **signed))
+        # Gemini adds its own reason after a colon.
+        reason = (self._finish_reason or "").lower().partition(":")[0]
         reason = "refusal" if self._refused else _FINISH_REASONS.get(reason, reason)
         if reason == "stop" and self._calls:
             reason = "tool_calls"
@@ -163,6 +210,9 @@ class ChatDecoder:
             self._add_text(delta.refusal, deltas)
         if delta.extra_content:
             self._signatures["extra_content"] = delta.extra_content
+        if delta.annotations or delta.executed_tools or delta.audio or delta.images:
+            self._extras.append(delta)
+            self._add_text(delta.audio.transcript if delta.audio else None, deltas)
         for fragment in delta.tool_calls or ():
             self._add_fragment(fragment, deltas, whole)
 
@@ -210,15 +260,49 @@ class ChatDecoder:
             deltas.append(ToolCallDelta(arguments, call.position, call.name))
 
     def _opaque(self) -> dict[str, Any]:
-        """What must go back: the `field` that held the text, and signatures on the `message` and its `calls`."""
+        """What must go back: the `field` that held the text, and signatures on the `message`."""
         opaque: dict[str, Any] = {"field": self._reasoning_field} if self._reasoning else {}
         if self._details:
             self._signatures["reasoning_details"] = _join_details(self._details)
         if self._signatures:
-            opaque["message"] = self._signatures
-        if any(extras := [call.extra_content for call in self._calls]):
-            opaque["calls"] = extras
+            opaque["message"] = storable(self._signatures)
         return opaque
+
+
+def _has_news(chunk: _Chunk) -> bool:
+    """Whether a chunk that gave no delta has more than a role, such as a signature or the finish reason."""
+    if not chunk.choices:
+        return chunk.usage is not None
+    return any(choice.finish_reason or (choice.delta and any(astuple(choice.delta)[1:])) for choice in chunk.choices)
+
+
+def _executed(extras: list[_Delta], provider: str) -> list[Block]:
+    blocks: list[Block] = []
+    for tool in {tool.index: tool for delta in extras for tool in delta.executed_tools or ()}.values():
+        call = ToolCall.parse(tool.type, tool.arguments or "", f"{tool.type}_{tool.index}")
+        arguments = call.arguments if call.malformed is None else {"input": call.malformed}
+        blocks.append(ServerToolCall(call.name, arguments, call.id, provider=provider))
+        blocks.append(ServerToolResult(call.id, call.name, tool.output or "", provider=provider))
+    return blocks
+
+
+def _media(extras: list[_Delta], provider: str) -> list[Block]:
+    blocks: list[Block] = []
+    for url in [image.image_url.url or "" for delta in extras for image in delta.images or ()]:
+        if url.startswith("http"):
+            blocks.append(Image("", url=url))
+        else:
+            head, _, data = url.removeprefix("data:").partition(";base64,")
+            blocks.append(media_of(head, decoded([data])))
+    if pieces := [delta.audio.data for delta in extras if delta.audio and delta.audio.data]:
+        import filetype
+
+        # The reply doesn't name the format. Only raw samples, which is what is streamed, have no header.
+        sound = decoded(pieces)
+        found = filetype.audio_match(sound) if len(pieces) == 1 else None
+        media_type = found.mime.replace("x-", "") if found else "audio/pcm"
+        blocks.append(Audio(media_type, sound, provider=provider, opaque={"transcribed": True}))
+    return blocks
 
 
 def _starts_another(call: _OpenCall, id: str, arguments: str) -> bool:

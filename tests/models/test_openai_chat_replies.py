@@ -1,13 +1,14 @@
 import json
 import random
 import threading
+from itertools import repeat
 
 import aiohttp
 import pytest
 
 from bide.errors import ModelError, UsageError
 from bide.events import ReasoningDelta, TextDelta, ToolCallDelta
-from bide.messages import Message, Reasoning, ToolCall, Usage
+from bide.messages import Citation, Image, Message, Reasoning, ServerToolCall, ServerToolResult, Text, ToolCall, Usage
 from tests.mock_openai import DONE, Raw, chunk, event
 from tests.models.support import HI, ask, failure, streamed, whole
 
@@ -105,6 +106,9 @@ CALL = {"id": "1", "function": {"name": "a"}}
         (whole("content_filter"), "content_filter", ""),
         (whole("stop", refusal="I can't."), "refusal", "I can't."),
         (whole("stop", content="Hi", refusal=""), "stop", "Hi"),
+        (whole("content_filter: PROHIBITED_CONTENT"), "content_filter", ""),
+        (whole("function_call_filter: MALFORMED_FUNCTION_CALL"), "malformed_call", ""),
+        (whole("model_context_window_exceeded", content="H"), "context_overflow", "H"),
         (whole("novel_reason"), "novel_reason", ""),
     ],
 )
@@ -218,6 +222,9 @@ async def test_an_error_inside_a_stream_is_raised_even_after_the_finish_reason(s
         '{"error":' + "[" * 100_000,
         whole("error", content="Hi").body,
         whole(tool_calls=[{"id": "1"}]).body,
+        whole(audio={"data": "?"}).body,
+        whole(images=[{"image_url": {"url": "data:image/png;base64,"}}]).body,
+        whole(extra_content=json.loads("[" * 150 + "]" * 150)).body,
     ],
     ids=lambda body: repr(body[:30]),
 )
@@ -248,3 +255,51 @@ async def test_a_reply_that_the_server_broke_off_is_an_error(server, reason):
     server.add(*[Raw([json.dumps({"choices": [choice]}).encode()])] * 3)
     with pytest.raises(ModelError, match=reason):
         await server.model().generate([Message.user("Hi")])
+
+
+async def test_annotations_are_citations_after_the_text(server):
+    source = {"url": "https://example.com", "title": "Maps", "content": "It is", "start_index": 0, "end_index": 4}
+    notes = [{"type": "url_citation", "url_citation": source}, {"type": "file", "file": {}}]
+    server.add(Raw([chunk(annotations=notes), chunk(content="Oslo."), DONE]))
+    text, citation = (await ask(server.model(), stream=True)).content
+    assert text == Text("Oslo.")
+    assert citation == Citation("https://example.com", "Maps", "It is", "Oslo", provider=citation.provider)
+
+
+async def test_a_tool_that_the_server_ran_is_shown_once_and_never_called(server):
+    search = {"index": 0, "type": "search", "arguments": '{"query": "Oslo"}'}
+    ran = [chunk(executed_tools=[search]), chunk(executed_tools=[search | {"output": "Snow"}])]
+    server.add(Raw([*ran, chunk("stop", content="Cold"), DONE]), "Done")
+    model = server.model()
+    reply = await ask(model, stream=True)
+    await model.generate([reply])
+
+    provider = reply.content[0].provider
+    assert reply.content == (
+        ServerToolCall("search", {"query": "Oslo"}, "search_0", provider=provider),
+        ServerToolResult("search_0", "search", "Snow", provider=provider),
+        Text("Cold"),
+    )
+    assert reply.is_answer
+    assert server.requests[1].messages == [{"role": "assistant", "content": "Cold"}]
+
+
+async def test_speech_is_joined_and_goes_back_as_its_transcript(server):
+    pieces = [chunk(audio={"data": "YQ==", "transcript": "Hel"}), chunk(audio={"data": "Yg==", "transcript": "lo"})]
+    server.add(Raw([*pieces, DONE]), "Done")
+    model = server.model()
+    reply = await ask(model, stream=True)
+    await model.generate([reply])
+    assert [(media.media_type, media.data) for media in reply.media] == [("audio/pcm", b"ab")]
+    assert server.requests[1].messages == [{"role": "assistant", "content": "Hello"}]
+
+
+async def test_a_generated_image_is_a_block(server):
+    server.add(whole(images=[{"type": "image_url", "image_url": {"url": "data:image/png;base64,cG5n"}}]))
+    assert (await server.model().generate(HI)).content == (Image("image/png", b"png"),)
+
+
+async def test_endless_empty_chunks_are_a_stall(server):
+    server.add(Raw(repeat(chunk(role="assistant", content="") + event({"choices": []}))))
+    with pytest.raises(ModelError, match=r"0\.1 s"):
+        await streamed(server.model(timeout=0.1, max_retries=0))
