@@ -221,7 +221,8 @@ def _detected_type(data: bytes, name: str, kind: MediaKind) -> str:
 
     named, sniffed = _type_of_name(name), filetype.guess_mime(data)
     # Files are often misnamed, while a table that begins with "BM" only looks like a bitmap.
-    is_text = b"\0" not in data[:4096] or data.startswith((b"\xff\xfe", b"\xfe\xff"))
+    is_binary = b"\0" in data[:4096] or (sniffed and not data[:2].isascii())
+    is_text = not is_binary or data.startswith((b"\xff\xfe", b"\xfe\xff"))
     if kind == "file" and is_text and "application/pdf" not in (named, sniffed):
         return named if _is_text(named) else "text/plain"
     return sniffed or named

@@ -9,7 +9,7 @@ from urllib.parse import quote
 from bide.models.anthropic_history import History
 from bide.models.anthropic_reply import MessagesDecoder
 from bide.models.base import OutputMode, Request, ToolSpec
-from bide.models.encoding import ToolEncoder, server_tools
+from bide.models.encoding import ToolEncoder, server_tools, tool_choice
 from bide.models.failures import unsupported
 from bide.models.http import HttpModel
 from bide.models.providers import ANTHROPIC, Endpoint
@@ -59,7 +59,7 @@ class Anthropic(HttpModel):
         settings = request.settings
         history = History(request.messages, self._signer(endpoint))
         tools = [*_encode_tools(request.tools), *server_tools(settings, _SERVER_TOOLS)]
-        choice = self._tool_choice(settings.tool_choice) if tools and settings.tool_choice else None
+        choice = self._tool_choice(*tool_choice(request, bool(tools)))
         forced = choice is not None and choice["type"] in ("any", "tool")
         body = history.fields(bool(settings.cache)) | self._generation(settings, history, forced)
         if settings.response_schema is not None:
@@ -71,10 +71,10 @@ class Anthropic(HttpModel):
         method = "streamRawPredict" if request.stream else "rawPredict"
         return f"/models/{quote(self.name, safe='@')}:{method}", {"anthropic_version": "vertex-2023-10-16", **body}
 
-    def _tool_choice(self, choice: str) -> dict[str, str]:
-        if choice not in ("auto", "none") and self._version > (5, 0) and "haiku" not in self.name:
-            raise unsupported(f"tool_choice={choice!r}, as this model can't be made to call a tool")
-        return {"type": _CHOICES[choice]} if choice in _CHOICES else {"type": "tool", "name": choice}
+    def _tool_choice(self, mode: str | None, name: str | None) -> dict[str, str] | None:
+        if (name or mode == "required") and self._version > (5, 0) and "haiku" not in self.name:
+            raise unsupported(f"tool_choice={name or mode!r}, as this model can't be made to call a tool")
+        return {"type": "tool", "name": name} if name else {"type": _CHOICES[mode]} if mode else None
 
     def _format(self, schema: Mapping[str, Any]) -> dict[str, Any]:
         advice = "Give the agent an output_type instead, for which a tool is used where it must be."

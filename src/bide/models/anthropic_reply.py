@@ -5,12 +5,10 @@ from typing import Any
 from msgspec import Raw, Struct
 from msgspec.structs import asdict
 
-from bide.errors import UnstorableValue
 from bide.events import ModelDelta, ReasoningDelta, TextDelta, ToolCallDelta
 from bide.messages import Block, Citation, Message, Reasoning, ServerToolCall, ServerToolResult, Text, ToolCall, Usage
-from bide.models.decoding import event_reader
+from bide.models.decoding import event_reader, storable
 from bide.models.failures import garbled, reported
-from bide.values import check_plain
 
 _FINISH_REASONS = {
     **dict.fromkeys(["end_turn", "stop_sequence"], "stop"),
@@ -236,12 +234,7 @@ def _input(start: _Start) -> str:
 
 
 def _kept(fields: dict[str, Any], *without: str) -> dict[str, Any]:
-    kept = {name: value for name, value in fields.items() if name not in without}
-    try:
-        check_plain(kept, "")
-    except UnstorableValue:
-        raise garbled("a content block is nested too deeply") from None
-    return kept
+    return storable({name: value for name, value in fields.items() if name not in without})
 
 
 def _summary(content: Any) -> str:

@@ -6,7 +6,9 @@ from typing import TypeVar
 
 import msgspec
 
+from bide.errors import UnstorableValue
 from bide.models.failures import garbled
+from bide.values import check_plain
 
 T = TypeVar("T")
 _FIRST, _SECOND = rb"\\u[dD][89abAB][0-9a-fA-F]{2}", rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
@@ -28,6 +30,15 @@ def event_reader(kind: type[T]) -> Callable[[bytes], T]:
             raise garbled(data.decode(errors="replace"), retryable=False) from None
 
     return read
+
+
+def storable(value: T) -> T:
+    """JSON that goes into a reply unread, provided that the store could give it back."""
+    try:
+        check_plain(value, "A field")
+    except UnstorableValue:
+        raise garbled("it holds JSON that is nested too deeply to be stored") from None
+    return value
 
 
 class SurrogateMender:

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from bide.errors import UsageError
 from bide.messages import Block, Citation, Media, Message, Reasoning, ServerToolCall, ServerToolResult, Text, ToolResult
-from bide.models.base import ToolSpec
+from bide.models.base import Request, ToolSpec
 from bide.models.failures import Failure, unsupported
 from bide.models.settings import Settings
 
@@ -85,6 +85,16 @@ def as_plain_text(media: Media) -> str:
 def cannot_take(media: Media, where: str = "") -> Failure:
     source = "by URL" if media.url else "as data"
     return unsupported(f"{media.label} of type {media.media_type or 'unknown'}, given {source} {where}")
+
+
+def tool_choice(request: Request, has_tools: bool) -> tuple[str | None, str | None]:
+    """The mode to send, or else the name of the tool to call."""
+    choice = request.settings.tool_choice
+    if choice in (None, "auto", "none") or (choice == "required" and has_tools):
+        return choice if has_tools else None, None
+    if all(tool.name != choice for tool in request.tools):
+        raise unsupported(f"the tool_choice {choice!r} with no such tool", "Add the tool, or change tool_choice.")
+    return None, choice
 
 
 def server_tools(settings: Settings, known: Mapping[str, Mapping[str, Any]]) -> list[Mapping[str, Any]]:

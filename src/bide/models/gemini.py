@@ -11,7 +11,7 @@ from msgspec import Struct
 from bide.blocks import BaseMedia
 from bide.messages import Block, Media, Message, Reasoning, ServerToolCall, ServerToolResult, Text, ToolCall, ToolResult
 from bide.models.base import OutputMode, Request, ToolSpec
-from bide.models.encoding import ToolEncoder, as_plain_text, encode_messages, portable, server_tools
+from bide.models.encoding import ToolEncoder, as_plain_text, encode_messages, portable, server_tools, tool_choice
 from bide.models.failures import Failure, unsupported
 from bide.models.gemini_reply import SIGNATURE, GeminiDecoder
 from bide.models.http import HttpModel
@@ -133,17 +133,11 @@ def _resource(name: str) -> str:
 
 
 def _tool_choice(request: Request) -> Json:
-    choice = request.settings.tool_choice
+    mode, name = tool_choice(request, bool(request.tools))
+    if name:
+        return {"mode": "ANY", "allowedFunctionNames": [_wire_name(name)]}
     # AUTO is the default, and is refused beside server tools.
-    if choice in (None, "auto") or (choice == "none" and not request.tools):
-        return {}
-    if choice == "none":
-        return {"mode": "NONE"}
-    if choice == "required" and request.tools:
-        return {"mode": "ANY"}
-    if not any(tool.name == choice for tool in request.tools):
-        raise unsupported(f"the tool_choice {choice!r} without such a tool", "Add the tool, or change the setting.")
-    return {"mode": "ANY", "allowedFunctionNames": [_wire_name(choice or "")]}
+    return {} if mode in (None, "auto") else {"mode": "NONE" if mode == "none" else "ANY"}
 
 
 @ToolEncoder

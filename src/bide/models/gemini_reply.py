@@ -10,12 +10,10 @@ import msgspec
 from msgspec import Raw, Struct
 
 from bide.blocks import media_of
-from bide.errors import UnstorableValue
 from bide.events import ModelDelta, ReasoningDelta, TextDelta, ToolCallDelta
 from bide.messages import Block, Citation, Message, Reasoning, ServerToolCall, ServerToolResult, Text, ToolCall, Usage
-from bide.models.decoding import event_reader
+from bide.models.decoding import event_reader, storable
 from bide.models.failures import garbled, reported
-from bide.values import check_plain
 
 SIGNATURE = "thoughtSignature"
 _FILTERS = ("SAFETY", "RECITATION", "PROHIBITED_CONTENT")
@@ -280,14 +278,14 @@ def _server_block(part: _Part, provider: str) -> ServerToolCall | ServerToolResu
         return ServerToolResult(run.get("id", ""), "code_execution", output, **keeping("codeExecutionResult", run))
     if not (use := part.tool_call or part.tool_response):
         return None
+    storable(use)
     try:
-        check_plain(use, "A server tool's part")
         id, kind, name, arguments = msgspec.convert(
             (use.get("id", ""), use.get("toolType", ""), use.get("toolName", ""), use.get("args", {})),
             tuple[str, str, str, dict[str, Any]],
         )
-    except (UnstorableValue, msgspec.ValidationError):
-        raise garbled("a server tool's part is malformed or nested too deeply") from None
+    except msgspec.ValidationError:
+        raise garbled("a server tool's part is malformed") from None
     name = _SERVER_TOOLS.get(kind) or name or kind.lower()
     if part.tool_call:
         return ServerToolCall(name, arguments, id, **keeping("toolCall", use))

@@ -12,9 +12,17 @@ from msgspec.json import encode
 from bide.blocks import BaseMedia
 from bide.messages import Media, Message, Reasoning, Text, ToolCall, ToolResult
 from bide.models.base import Request, ToolSpec
-from bide.models.encoding import ToolEncoder, as_plain_text, cannot_take, encode_messages, server_tools, url_of
+from bide.models.encoding import (
+    ToolEncoder,
+    as_plain_text,
+    cannot_take,
+    encode_messages,
+    server_tools,
+    tool_choice,
+    url_of,
+)
 from bide.models.openai_chat_reply import ChatDecoder
-from bide.models.openai_common import REASONING_MODEL, OpenAIModel, fitted_id, image_url, made_by_assistant, tool_choice
+from bide.models.openai_common import REASONING_MODEL, OpenAIModel, fitted_id, image_url, made_by_assistant
 from bide.models.providers import Endpoint
 from bide.models.settings import NO_SETTINGS, Settings
 

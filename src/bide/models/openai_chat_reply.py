@@ -21,9 +21,9 @@ from bide.messages import (
     ToolCall,
     Usage,
 )
-from bide.models.decoding import event_reader
+from bide.models.decoding import event_reader, storable
 from bide.models.failures import garbled, reported
-from bide.models.openai_common_reply import Source, TokenDetails, decoded, storable
+from bide.models.openai_common_reply import Source, TokenDetails, decoded
 
 _FINISH_REASONS = {
     **dict.fromkeys(["", "eos", "end_turn", "stop_sequence", "tool_calls", "tool_use", "function_call"], "stop"),

@@ -7,9 +7,8 @@ from functools import cached_property
 from typing import Any
 
 from bide.messages import Media, Text
-from bide.models.base import OutputMode, Request
+from bide.models.base import OutputMode
 from bide.models.encoding import cannot_take, url_of
-from bide.models.failures import unsupported
 from bide.models.http import HttpModel
 from bide.models.providers import DASHSCOPE, DEEPSEEK, GROQ, MISTRAL, OPENAI, OPENROUTER, Endpoint
 from bide.models.schemas import Schema, Unfit, closed, narrowed, rewritten
@@ -108,16 +107,6 @@ def _strict_node(node: Schema) -> Schema:
     if kind != "object":
         return node
     return {"properties": {}} | node | {"required": list(node.get("properties", ()))}
-
-
-def tool_choice(request: Request, has_tools: bool) -> tuple[str | None, str | None]:
-    """The mode to send, or else the name of the tool to call."""
-    choice = request.settings.tool_choice
-    if choice in (None, "auto", "none") or (choice == "required" and has_tools):
-        return choice if has_tools else None, None
-    if all(tool.name != choice for tool in request.tools):
-        raise unsupported(f"the tool_choice {choice!r} with no such tool", "Add the tool, or change tool_choice.")
-    return None, choice
 
 
 def fitted_id(id: str, pattern: str, length: int) -> str:

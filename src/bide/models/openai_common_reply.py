@@ -1,16 +1,11 @@
 """What replies in OpenAI's two protocols share."""
 
 import base64
-from typing import TypeVar
 
 from msgspec import Struct
 
-from bide.errors import UnstorableValue
 from bide.messages import Citation
 from bide.models.failures import garbled
-from bide.values import check_plain
-
-T = TypeVar("T")
 
 
 class TokenDetails(Struct):
@@ -35,14 +30,6 @@ class Source(Struct):
         claim = "" if url and url in span else span
         title = self.title or self.filename or self.file_id or ""
         return Citation(url, title, self.content or "", claim, provider=provider)
-
-
-def storable(value: T) -> T:
-    try:
-        check_plain(value, "A field")
-    except UnstorableValue:
-        raise garbled("it holds JSON that is nested too deeply to be stored") from None
-    return value
 
 
 def decoded(pieces: list[str]) -> bytes:

@@ -16,6 +16,7 @@ from bide.models.encoding import (
     encode_messages,
     portable,
     server_tools,
+    tool_choice,
     url_of,
 )
 from bide.models.failures import unsupported
@@ -26,7 +27,6 @@ from bide.models.openai_common import (
     fitted_id,
     image_url,
     made_by_assistant,
-    tool_choice,
 )
 from bide.models.openai_responses_reply import ResponsesDecoder
 from bide.models.providers import Endpoint

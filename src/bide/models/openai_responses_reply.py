@@ -10,9 +10,9 @@ from msgspec.structs import replace
 from bide.blocks import media_of
 from bide.events import ModelDelta, ReasoningDelta, TextDelta, ToolCallDelta
 from bide.messages import Block, Message, Reasoning, ServerToolCall, ServerToolResult, Text, ToolCall, Usage
-from bide.models.decoding import event_reader
+from bide.models.decoding import event_reader, storable
 from bide.models.failures import garbled, reported, unsupported
-from bide.models.openai_common_reply import Source, TokenDetails, decoded, storable
+from bide.models.openai_common_reply import Source, TokenDetails, decoded
 
 _DELTAS: dict[str, type[TextDelta | ReasoningDelta | ToolCallDelta]] = {
     "response.output_text.delta": TextDelta,
