@@ -1,9 +1,11 @@
 import asyncio
 import json
+import random
 import traceback
 from pathlib import Path
 from typing import Any
 
+import aiohttp
 import pytest
 
 from bide.errors import ModelError
@@ -27,6 +29,17 @@ def recording(protocol: str, name: str) -> tuple[dict[str, Any], Raw]:
 
 def recording_names(protocol: str) -> list[str]:
     return sorted(path.stem for path in (RECORDINGS / protocol).glob("*.json")) or ["absent"]
+
+
+def read_in_pieces(monkeypatch: pytest.MonkeyPatch, most_bytes: int, seed: str) -> None:
+    """The network would join small writes again, so the split is made where the bytes are read."""
+    sizes = random.Random(seed)
+    monkeypatch.setattr(aiohttp.StreamReader, "readany", lambda self: self.read(sizes.randint(1, most_bytes)))
+
+
+def granted(token: str, seconds: int = 3600) -> dict[str, Any]:
+    """What Google's token server answers."""
+    return {"access_token": token, "expires_in": seconds, "token_type": "Bearer"}
 
 
 async def streamed(model: StreamingModel, messages: list[Message] = HI) -> tuple[list[ModelDelta], Message]:

@@ -1,15 +1,16 @@
 import itertools
+import json
 import socket
 import time
 from email.utils import formatdate
 
 import pytest
 
-from bide.errors import ModelError, UsageError
+from bide.errors import ContextOverflow, ModelError, UsageError
 from bide.events import Retry, TextDelta
-from bide.messages import Message
 from bide.models import OpenAIChat, Settings
-from tests.mock_openai import MockOpenAI, Raw, chunk, error
+from tests.mock_openai import MockOpenAI, Raw, chunk, error, event
+from tests.models.protocols import PROTOCOLS, model_for, sample
 from tests.models.support import HI, ask, everything_shown, failure, is_closed, streamed
 
 KEY = "sk-very-secret-1234"
@@ -119,6 +120,106 @@ async def test_the_providers_reason_is_shown_on_one_short_line(server, body):
     assert len(line) < 1200
 
 
+OVERFLOWS = [
+    {"message": "Too much", "code": "context_length_exceeded"},
+    {"message": "Too much", "type": "too_many_prompt_tokens"},
+    {"message": "Too much", "type": "request_too_large"},
+    {"message": "This input exceeds the context window"},
+    {"message": "Prompt is too long: 9 tokens > 8"},
+    {"message": "The maximum context length is 8 tokens"},
+    {"message": "The input token count (9) exceeds the maximum of 8"},
+    {"message": "Context size has been exceeded"},
+    {"message": "The request exceeds the available context size"},
+    {"message": "Input length and max_tokens exceed context limit"},
+    {"message": "Provider error", "metadata": {"raw": "prompt too long"}},
+]
+
+
+@pytest.mark.parametrize("fields", OVERFLOWS, ids=range(len(OVERFLOWS)))
+async def test_a_context_overflow_is_known_whatever_its_status_and_is_not_retried(server, fields):
+    for status in (200, 400, 500):
+        server.add(error(status, headers={"x-should-retry": "true"}, **fields))
+        raised = await failure(server.model())
+        assert (type(raised), raised.status, raised.retryable) == (ContextOverflow, status, False)
+        assert "Shorten the conversation" in str(raised)
+    assert len(server.requests) == 3
+
+
+@pytest.mark.parametrize(
+    "response",
+    [
+        error(429, "The input token count exceeds the maximum for your tier"),
+        error(200, "The input token count exceeds the maximum for your tier", code=429),
+        error(413, "Over 6000 tokens per minute, so reduce the length of the messages"),
+        error(400, "The description is too long"),
+        error(504, "context deadline exceeded"),
+    ],
+)
+async def test_a_rate_limit_or_another_excess_is_no_overflow(server, response):
+    server.add(response)
+    assert type(await failure(server.model(max_retries=0))) is ModelError
+
+
+@pytest.mark.parametrize(
+    ("protocol", "fields", "retryable"),
+    [
+        *(("anthropic", {"type": f"{kind}_error"}, True) for kind in ("overloaded", "api", "rate_limit", "timeout")),
+        *(("anthropic", {"type": f"{kind}_error"}, False) for kind in ("invalid_request", "billing", "permission")),
+        ("gemini", {"code": 503, "status": "UNAVAILABLE"}, True),
+        ("gemini", {"code": 429, "status": "RESOURCE_EXHAUSTED"}, True),
+        ("gemini", {"code": 400}, False),
+        ("gemini", {"status": "INVALID_ARGUMENT"}, False),
+        ("gemini", {"status": "FAILED_PRECONDITION"}, False),
+        ("openai-responses", {"code": "server_error"}, True),
+        ("openai-responses", {"code": "invalid_prompt"}, False),
+        ("openai-chat", {"code": ["odd"], "type": {}}, True),
+    ],
+)
+async def test_an_error_in_mid_stream_is_judged_by_its_kind(mock, protocol, fields, retryable):
+    ending = event({"type": "error", "error": {"message": "No luck", **fields}})
+    mock.default = Raw([*sample(protocol, stream=True)[:3], ending])
+    with pytest.raises(ModelError, match="No luck") as caught:
+        await streamed(model_for(protocol, mock.origin, max_retries=1))
+    assert (caught.value.status, caught.value.retryable, len(mock.requests)) == (200, retryable, 1 + retryable)
+
+
+@pytest.mark.parametrize("status", [200, 429])
+@pytest.mark.parametrize(("delay", "wait"), [("12.5s", 12.5), ("7s", 7), ("soon", 0), ("-1s", 0), ({"seconds": 1}, 0)])
+async def test_googles_retry_delay_sets_the_wait(mock, status, delay, wait):
+    mock.add(error(status, code=429, details=[None, {"reason": "quota"}, {"retryDelay": delay}]))
+    assert (await first_retry(model_for("gemini", mock.origin, max_retries=1))).delay == wait
+
+
+@pytest.mark.parametrize(
+    ("message", "advice"),
+    [
+        ("API key not valid", "Check api_key"),
+        ("Incorrect API key", "Check api_key"),
+        ("Your credit balance is too low", "billing"),
+        ("Unknown field", "the settings"),
+    ],
+)
+async def test_the_advice_for_a_400_fits_its_words(mock, message, advice):
+    mock.add(error(400, message))
+    assert advice in str(await failure(model_for("gemini", mock.origin, api_key=KEY)))
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+async def test_the_advice_for_a_404_fits_the_protocol(mock, protocol):
+    mock.add(error(404))
+    message = str(await failure(model_for(protocol, mock.origin)))
+    assert "model's name" in message
+    assert ("/v1" in message) == protocol.startswith("openai")
+
+
+@pytest.mark.parametrize("status", [200, 400])
+async def test_an_error_of_any_shape_is_a_model_error(server, status):
+    nested = ["[" * depth + "]" * depth for depth in range(800, 1000, 8)]
+    for odd in [json.dumps(value) for value in (1, [], [1], {}, True, "\ud800")] + nested:
+        server.add(Raw(f'{{"error": {{"message": {odd}, "code": {odd}, "details": {odd}}}}}', status))
+        assert (await failure(server.model(max_retries=0))).status == status
+
+
 async def test_a_server_that_is_down_is_named():
     with socket.socket() as not_listening:
         not_listening.bind(("127.0.0.1", 0))
@@ -190,7 +291,9 @@ async def test_a_one_letter_key_does_not_mangle_the_message(server):
     assert "Context exceeded" in str(await failure(server.model(api_key="x")))
 
 
-@pytest.mark.parametrize("options", [{"name": ""}, {"max_retries": -1}, {"timeout": 0}])
+@pytest.mark.parametrize(
+    "options", [{"name": ""}, {"max_retries": -1}, {"timeout": 0}, {"connect_timeout": 0}, {"api_key": b"x"}]
+)
 def test_senseless_options_are_refused(options):
     with pytest.raises(UsageError):
         OpenAIChat(**{"name": "m", **options})

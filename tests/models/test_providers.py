@@ -1,8 +1,13 @@
+import subprocess
+import sys
+
 import pytest
 
 from bide.errors import UsageError
+from bide.messages import Message, ServerToolCall
 from bide.models import OpenAIChat, providers, resolve_model
 from tests.mock_openai import MockOpenAI, error
+from tests.models.protocols import CLASSES, PROTOCOLS, hello, model_for
 from tests.models.support import HI, failure
 
 HOSTED = [(name, name.upper()) for name in ("openai", "dashscope", "deepseek", "openrouter", "groq", "mistral", "xai")]
@@ -47,6 +52,75 @@ async def test_the_environments_key_goes_only_to_the_environments_server(server,
     assert "Check OPENAI_API_KEY" in str(await failure(server.model()))
     assert "Authorization" not in other.requests[0].headers
     assert server.requests[0].headers["Authorization"] == "Bearer for-openai"
+
+
+@pytest.mark.parametrize(
+    ("prefix", "variables", "path", "header"),
+    [
+        ("openai-responses", ["OPENAI_API_KEY"], "/responses", "Authorization"),
+        ("anthropic", ["ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"], "/v1/messages", "x-api-key"),
+        ("anthropic", ["ANTHROPIC_AUTH_TOKEN"], "/v1/messages", "Authorization"),
+        ("gemini", ["GOOGLE_API_KEY", "GEMINI_API_KEY"], "/v1beta/models/name:generateContent", "x-goog-api-key"),
+        ("google", ["GEMINI_API_KEY"], "/v1beta/models/name:generateContent", "x-goog-api-key"),
+    ],
+)
+async def test_the_first_variable_that_is_set_goes_in_its_header(mock, monkeypatch, prefix, variables, path, header):
+    for name in ("OPENAI", "ANTHROPIC", "GOOGLE_GEMINI"):
+        monkeypatch.setenv(f"{name}_BASE_URL", mock.origin)
+    monkeypatch.setenv("GOOGLE_API_KEY", " ")
+    for variable in variables:
+        monkeypatch.setenv(variable, f"from-{variable}")
+    mock.add(hello)
+    assert (await resolve_model(f"{prefix}:name").generate(HI)).text == "Hello"
+
+    [request] = mock.requests
+    sent = {name: value for name, value in request.headers.items() if "from-" in value}
+    assert (request.path, sent) == (path, {header: "Bearer " * (header == "Authorization") + f"from-{variables[0]}"})
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+async def test_no_protocol_gives_the_environments_keys_to_another_server(mock, monkeypatch, protocol):
+    for variable in ("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "GOOGLE_API_KEY", "GEMINI_API_KEY"):
+        monkeypatch.setenv(variable, "for-the-vendor")
+    mock.add(hello)
+    await model_for(protocol, mock.origin).generate(HI)
+    assert "for-the-vendor" not in str(mock.requests[0].headers)
+
+
+@pytest.mark.parametrize(
+    ("protocol", "variables"),
+    [("anthropic", "ANTHROPIC_API_KEY or ANTHROPIC_AUTH_TOKEN"), ("gemini", "GOOGLE_API_KEY or GEMINI_API_KEY")],
+)
+async def test_a_missing_key_names_each_variable(mock, monkeypatch, protocol, variables):
+    monkeypatch.setenv("HTTPS_PROXY", mock.origin)
+    assert f"Set {variables}" in str(await failure(CLASSES[protocol]("name")))
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+async def test_a_turn_that_another_provider_paused_is_asked_to_go_on(mock, protocol):
+    search = ServerToolCall("web_search", {"query": "tea"}, "s1", provider="anthropic@elsewhere.test:443", opaque={})
+    mock.add(hello)
+    await model_for(protocol, mock.origin).generate([*HI, Message("assistant", (search,), "pause")])
+    body = mock.requests[0].body
+    last = (body.get("messages") or body.get("input") or body["contents"])[-1]
+    assert (last["role"], str(last).count("Continue.")) == ("user", 1)
+
+
+async def test_a_string_takes_the_options_of_its_class(server):
+    server.default = error(400)
+    model = resolve_model("openai:name", base_url=server.url, max_retries=3, retry_if=lambda attempt: True, timeout=9)
+    model.backoff = 0
+    await failure(model)
+    assert len(server.requests) == 4
+    with pytest.raises(UsageError, match="can't take max_retries"):
+        resolve_model(model, max_retries=1)
+
+
+def test_a_protocol_is_loaded_only_when_it_is_used():
+    code = "import sys, bide; bide.Agent('a', model='anthropic:m'); print(*sys.modules)"
+    loaded = set(subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout.split())
+    unused = {"aiohttp", "google.auth", *(f"bide.models.{name}" for name in ("gemini", "openai_chat", "clouds"))}
+    assert ("bide.models.anthropic" in loaded, loaded & unused) == (True, set())
 
 
 async def test_a_url_names_any_server_and_takes_bides_own_key(server, monkeypatch):

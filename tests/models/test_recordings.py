@@ -1,44 +1,30 @@
 """Real providers' recorded responses, which are kept outside the repository."""
 
-import json
-import random
-from pathlib import Path
-
-import aiohttp
 import pytest
 
-from bide.errors import ModelError
+from bide.errors import ContextOverflow, ModelError
 from bide.messages import Message
-from tests.mock_openai import Raw
-from tests.models.support import HI, ask
-
-FOLDER = Path(__file__).parents[3] / "shared" / "wire" / "openai-chat"
-pytestmark = pytest.mark.skipif(not FOLDER.is_dir(), reason="the recordings are not in ../shared/wire/openai-chat")
+from tests.models.protocols import PROTOCOLS, model_for
+from tests.models.support import HI, ask, read_in_pieces, recording, recording_names
 
 
-def load(name):
-    recording = json.loads((FOLDER / f"{name}.json").read_text(encoding="utf-8"))
-    response = recording["response"]
-    return recording, Raw(response["body"], response["status"], {"Content-Type": response["content_type"]})
+@pytest.mark.parametrize(("protocol", "name"), [(p, name) for p in PROTOCOLS for name in recording_names(p)])
+async def test_a_recording_gives_its_result_however_its_bytes_are_split(mock, monkeypatch, protocol, name):
+    recorded, mock.default = recording(protocol, name)
+    model = model_for(protocol, mock.origin)
+    await assert_gives(ask(model, recorded["stream"]), recorded["expected"])
+    for most_bytes in (1, 7, 300):
+        read_in_pieces(monkeypatch, most_bytes, name)
+        await assert_gives(ask(model, recorded["stream"]), recorded["expected"])
 
 
-@pytest.mark.parametrize("most_bytes", [None, 1, 7, 300])
-@pytest.mark.parametrize("name", sorted(path.stem for path in FOLDER.glob("*.json")) or ["absent"])
-async def test_a_recording_gives_its_result_however_its_bytes_are_split(server, monkeypatch, name, most_bytes):
-    if most_bytes:
-        # The network would join small writes again, so the split is made where the bytes are read.
-        sizes = random.Random(name)
-        monkeypatch.setattr(aiohttp.StreamReader, "readany", lambda self: self.read(sizes.randint(1, most_bytes)))
-    recording, response = load(name)
-    expected = recording["expected"]
-    server.add(response)
-    asking = ask(server.model(max_retries=0), recording["stream"])
-
+async def assert_gives(asking, expected):
     if error := expected.get("error"):
         with pytest.raises(ModelError) as caught:
             await asking
         assert (caught.value.status, caught.value.retryable) == (error["status"], error["retryable"])
         assert error["message"] in str(caught.value)
+        assert not isinstance(caught.value, ContextOverflow)
         return
     reply = await asking
     usage = {"input_tokens": reply.usage.input_tokens, "output_tokens": reply.usage.output_tokens}
@@ -51,11 +37,12 @@ async def test_a_recording_gives_its_result_however_its_bytes_are_split(server, 
 
 
 async def test_streamed_reasoning_goes_back_as_in_the_recorded_follow_up(server):
-    server.add(load("openrouter-signature-stream")[1], "Hot.")
+    server.add(recording("openai-chat", "openrouter-signature-stream")[1], "Hot.")
     model = server.model()
     reply = await ask(model, stream=True)
     await model.generate([*HI, reply, Message.tool(reply.tool_calls[0], "40 C")])
 
-    sent, recorded = server.requests[1].messages[1], load("openrouter-signature-followup")[0]["request"]["messages"][2]
+    sent = server.requests[1].messages[1]
+    recorded = recording("openai-chat", "openrouter-signature-followup")[0]["request"]["messages"][2]
     assert sent["reasoning_details"] == recorded["reasoning_details"]
     assert sent["reasoning"] == recorded["reasoning"]
