@@ -199,6 +199,32 @@ def test_jinja_can_neither_look_inside_python_nor_change_its_variables(text):
     assert items == [1]
 
 
+@pytest.mark.parametrize("value", ["cat", "chat[0].media[0]", "order"])
+def test_jinja_reads_no_file_through_the_class_of_a_value(value, tmp_path):
+    (path := tmp_path / "private.png").write_text('{"day": "2027-01-01"}')
+    text = f"{{{{ {value}.{'parse_file' if value == 'order' else 'from_path'}(path) }}}}"
+    with pytest.raises(UsageError, match="not safely callable"):
+        content(text, "jinja", path=str(path), cat=CAT, chat=[Message.user(CAT)], order=Order(day="2027-03-01"))
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["{{ 'See ' ~ x.cat }}", "{% for c in x['all'] %}{{ 'See ' ~ c if c == x.cat }}{% endfor %}"],
+)
+def test_jinja_splices_media_that_it_finds_inside_a_value(text):
+    assert content(text, "jinja", x={"cat": CAT, "all": [DOG, CAT]}) == ["See ", CAT]
+
+
+def test_in_jinja_an_inline_if_needs_no_else():
+    assert content("cat{{ 's' if n > 1 }}", "jinja", n=1) == content("cat", "jinja")
+
+
+@pytest.mark.parametrize("printed", ["x", "[x.all]", "chat", "chat[0]", "x|map('upper')", "[x.absent]"])
+def test_jinja_prints_no_repr_in_place_of_media_messages_or_items(printed):
+    with pytest.raises(UsageError, match=r"it prints|absent"):
+        content(f"{{{{ {printed} }}}}", "jinja", x={"all": [CAT]}, chat=CHAT)
+
+
 @pytest.mark.parametrize("line", ["{{ a b }}", "{% endfor %}", "{{ a|nonsense }}", "{% include 'other.txt' %}"])
 def test_a_jinja_mistake_is_reported_at_construction_with_its_line(line):
     with pytest.raises(UsageError, match=r"Part 2 of the template has a mistake in line 3: \w"):

@@ -1,11 +1,13 @@
 """Prompt templates: from variables to messages."""
 
+import functools
 import os
 import re
 from collections import ChainMap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, Literal, NoReturn
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 from msgspec.structs import replace
 
@@ -14,10 +16,14 @@ from bide.errors import UsageError
 from bide.messages import Message
 from bide.values import encode
 
+if TYPE_CHECKING:
+    from jinja2 import Environment
+
 _KEY = r"(?:user:|app:|temp:)?[^\W\d]\w*"
 _PLACEHOLDER = re.compile(rf"\$\{{+|\{{(?P<escaped>\{{{_KEY}\??\}})\}}|\{{(?P<key>{_KEY})(?P<optional>\?)?\}}")
 _MARK_DIGITS = 39
-_SPLICER = "the splicer"  # No template can spell this name.
+_ADVICE = "Messages go in a History, and media in a variable of their own."
+_splicer: "ContextVar[_Splicer]" = ContextVar("splicer")
 
 
 class MissingVariable(UsageError):
@@ -126,8 +132,7 @@ def _as_text(value: object) -> str:
 
 
 def _refuse(value: object) -> NoReturn:
-    advice = "Messages go in a History, and media in a variable of their own."
-    raise ValueError(f"{type(value).__name__} has no form as text or JSON. {advice}")
+    raise ValueError(f"{type(value).__name__} has no form as text or JSON. {_ADVICE}")
 
 
 class _Mark(str):
@@ -152,12 +157,19 @@ class _Splicer:
     def __init__(self) -> None:
         self._prefix = _random_digits()
         self._media: dict[str, Media] = {}
+        self._seen: dict[int, tuple[Any, Any]] = {}  # It holds each value, so that no other gets its id.
 
     def mark(self, value: Any) -> Any:
-        if isinstance(value, list | tuple) and any(isinstance(item, BaseMedia) for item in value):
-            return _Mixed(map(self.mark, value))
-        if not isinstance(value, Media):
+        """The same for the same value, so that marks compare as media do and a list is searched once."""
+        if not isinstance(value, list | tuple | BaseMedia):
             return value
+        if id(value) not in self._seen:
+            self._seen[id(value)] = value, self._new_mark(value)
+        return self._seen[id(value)][1]
+
+    def _new_mark(self, value: Any) -> Any:
+        if not isinstance(value, Media):
+            return _Mixed(map(self.mark, value)) if any(isinstance(item, BaseMedia) for item in value) else value
         mark = _Mark(self._prefix + (key := _random_digits()))
         mark._medium = self._media[key] = value
         return mark
@@ -189,12 +201,10 @@ class _Braces:
 class _Jinja:
     def __init__(self, text: str, where: str) -> None:
         try:
-            from jinja2 import StrictUndefined, TemplateSyntaxError, meta, nodes, pass_context, sandbox
+            from jinja2 import TemplateSyntaxError, meta, nodes
         except ImportError:
             raise UsageError("Jinja templates need the extra `jinja`: pip install 'bide[jinja]'.") from None
-        environment = sandbox.ImmutableSandboxedEnvironment(
-            undefined=StrictUndefined, keep_trailing_newline=True, finalize=pass_context(_printed)
-        )
+        environment = _sandbox()
         try:
             tree = environment.parse(text)
             if load := next(tree.find_all((nodes.Include, nodes.Extends, nodes.Import, nodes.FromImport)), None):
@@ -214,18 +224,56 @@ class _Jinja:
     def render(self, values: dict[str, Any], splicer: _Splicer) -> str:
         from jinja2 import UndefinedError
 
+        token = _splicer.set(splicer)
         try:
-            return self._template.render({**values, _SPLICER: splicer})
+            return self._template.render(values)
         except Exception as error:
             kind = MissingVariable if isinstance(error, UndefinedError) else UsageError
             raise kind(f"{self._where} can't be filled in: {error}") from error
+        finally:
+            _splicer.reset(token)
 
 
-def _printed(context: Any, value: Any) -> Any:
-    # With a dict, `order.items` is a method, whose address would end up in the prompt. Undefined raises in str().
-    if callable(value):
+@functools.cache
+def _sandbox() -> "Environment":
+    from jinja2 import StrictUndefined, sandbox
+
+    class Sandbox(sandbox.ImmutableSandboxedEnvironment):
+        def getattr(self, obj: Any, attribute: str) -> Any:
+            return _marked(super().getattr(obj, attribute))
+
+        def getitem(self, obj: Any, argument: Any) -> Any:
+            return _marked(super().getitem(obj, argument))
+
+        def is_safe_callable(self, obj: Any) -> bool:
+            # Through any value, a class method such as File.from_path or pydantic's parse_file would read any file.
+            return not isinstance(getattr(obj, "__self__", None), type) and super().is_safe_callable(obj)
+
+    return Sandbox(undefined=StrictUndefined, keep_trailing_newline=True, finalize=_printed)
+
+
+def _marked(value: Any) -> Any:
+    splicer = _splicer.get(None)  # There is none while Jinja folds constants.
+    return splicer.mark(value) if splicer else value
+
+
+def _printed(value: Any) -> Any:
+    _check_printable(value := _marked(value))
+    return value
+
+
+def _check_printable(value: Any, in_repr: bool = False) -> None:
+    """Refuse what would reach the prompt as an address or a repr, in place of what was meant."""
+    # With a dict, `order.items` is a method. Undefined is callable too: it raises, or is empty after `a if b`.
+    if callable(value) and str(value):
         raise UsageError(f"it prints {value!s:.100}. Pass that variable, call it, or write x['key'] for x.key.")
-    return context[_SPLICER].mark(value)
+    if isinstance(value, Iterator):
+        raise UsageError("it prints an iterator. Add |join or |list.")
+    if isinstance(value, Message | Block) or (in_repr and isinstance(value, _Mark)):
+        raise UsageError(f"it prints a message or a block as text. {_ADVICE}")
+    if isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            _check_printable(item, in_repr or not isinstance(value, _Mixed))
 
 
 _SYNTAXES: dict[str, type[_Braces | _Jinja]] = {"brace": _Braces, "jinja": _Jinja}
