@@ -138,6 +138,30 @@ async def test_later_calls_of_a_run_begin_with_the_model_that_worked_also_after_
     assert (await runner.run("Again", session_id="s")).output == "Two."
 
 
+async def test_a_failover_is_not_reordered_by_the_replies_of_another(store):
+    cheap, strong = ScriptedModel(ToolCall("pay"), "Draft."), ScriptedModel("Final.")
+    cheap.name, strong.name = "cheap", "strong"
+    agents = [Agent("a", model=Failover(cheap, strong), tools=[pay]), Agent("b", model=Failover(strong, cheap))]
+    runner = Runner(SequentialAgent("team", agents), store=store)
+    result = await answer(runner, await runner.run("Go"), Approve())
+    assert (result.output, len(cheap.requests)) == ("Final.", 2)
+
+
+async def test_a_shared_failover_is_remembered_by_an_agent_that_first_speaks_after_a_resume(store):
+    model = Failover(first := ScriptedModel(DOWN), ScriptedModel("Hi.", "Bye."))
+    payer = scripted(ToolCall("pay"), "Paid.", tools=[pay])
+    runner = Runner(SequentialAgent("team", [Agent("a", model=model), payer, Agent("b", model=model)]), store=store)
+    assert ((await answer(runner, await runner.run("Go"), Approve())).output, len(first.requests)) == ("Bye.", 1)
+
+
+async def test_calls_that_keep_being_cut_off_end_in_that_error_and_a_resume_can_raise_the_limit():
+    agent = scripted(*[ending("length", ToolCall.parse("look", '{"at'))] * 3, "A cat.", tools=[look])
+    runner = Runner(agent)
+    with pytest.raises(IncompleteReply, match="max_tokens"):
+        await runner.run("Go", run_id="r")
+    assert (await runner.resume("r", settings=Settings(max_tokens=9000))).output == "A cat."
+
+
 async def test_a_cancel_ends_a_backoff_at_once_and_is_not_failed_over():
     spare = ScriptedModel("Spare.")
     model = Failover(Retrying(ScriptedModel(DOWN), retry_if=lambda attempt: Again(wait=3600)), spare)

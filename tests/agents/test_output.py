@@ -1,6 +1,7 @@
 """`output_type`: a validated object or a typed error, never raw text."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import date
 from typing import Literal, NotRequired, TypedDict
@@ -275,6 +276,32 @@ async def test_an_answer_that_the_store_would_change_is_refused_and_not_blamed_o
 
     with pytest.raises(UnstorableValue, match="Login"):
         await Runner(scripted(respond(password="hunter2"), output_type=Login)).run("Go")
+
+
+@pytest.mark.parametrize("include_history", [True, False])
+@pytest.mark.parametrize("wrong", [respond(score=99), ""])
+@pytest.mark.parametrize("right", [respond(**GOOD), json.dumps(GOOD, separators=",:")])
+async def test_the_next_agent_reads_the_answer_and_not_how_it_was_asked_for(store, right, wrong, include_history):
+    judge = scripted(wrong, right, name="judge", output_type=Verdict)
+    clerk = scripted(ToolCall("pay"), "Done.", name="clerk", tools=[pay], include_history=include_history)
+    runner = Runner(SequentialAgent("team", [judge, clerk]), store=store)
+    await answer(runner, await runner.run("Go"), Approve())
+    expected = ["Go"] * include_history + ['For context: [judge] said: {"harmful":false,"score":2}']
+    for request in requests_of(clerk):
+        assert [message.text for message in request.messages if message.role == "user"] == expected
+
+
+async def test_a_model_that_may_call_no_tool_is_asked_for_json():
+    agent = scripted("Fine.", json.dumps(GOOD), output_type=Verdict, settings=Settings(tool_choice="none"))
+    assert (await Runner(agent).run("Go")).output == VERDICT
+    last = requests_of(agent)[-1]
+    assert '"harmful"' in last.instruction and "set_model_response" not in repr(last)
+
+
+@pytest.mark.parametrize("kind", [{"type": "object"}, "Undefined", Callable[[], int]])
+def test_what_is_no_type_of_data_is_refused_at_once(kind):
+    with pytest.raises(UsageError):
+        scripted(output_type=kind)
 
 
 def test_a_type_with_no_json_form_and_a_tool_of_the_reserved_name_are_refused_at_once():

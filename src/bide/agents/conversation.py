@@ -71,6 +71,22 @@ def without_calls(messages: Iterable[Message], *tools: str) -> list[Message]:
     return kept
 
 
+def with_plain_answers(messages: list[Message], agent: str) -> list[Message]:
+    """Other agents' typed answers as what they said, without the answer tool or the notes that corrected them."""
+    others = {message.author for message in messages if message.role == "assistant"} - {None, agent}
+    answers = {call.id: call for message in messages for call in message.tool_calls if call.name == ANSWER_TOOL}
+    shown: list[Message] = []
+    for message in messages:
+        if message.author not in others:
+            shown.append(message)
+        elif message.role != "user":
+            shown += without_calls([message], ANSWER_TOOL)
+            for result in message.tool_results:
+                if (call := answers.get(result.call_id)) and not result.is_error:
+                    shown.append(replace(Message.assistant(encode(call.arguments).decode()), author=message.author))
+    return shown
+
+
 def since_latest_input(messages: list[Message], agent: str) -> list[Message]:
     """The last message from the user or another agent, and the agent's own since."""
     for index, message in reversed(list(enumerate(messages))):

@@ -1,5 +1,6 @@
 """An agent's requests to its model, and what it makes of each reply."""
 
+from collections.abc import Iterator
 from contextlib import aclosing
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +16,7 @@ from bide.context import Context
 from bide.engine.scope import Scope
 from bide.errors import InvalidOutput, UsageError
 from bide.messages import Message, ToolCall
-from bide.models.base import OutputMode, Request, Response, output_mode_of, respond
+from bide.models.base import OutputMode, Request, Response, RunMemory, output_mode_of, respond
 from bide.models.settings import NO_SETTINGS
 from bide.tools import exit_loop
 
@@ -60,7 +61,7 @@ class Dialogue:
     def _earlier(self, scope: Scope) -> list[Message]:
         agent, prompts = self._agent, self._prompts
         earlier = history.visible_to(scope.step, self._environment.history, prompts, not agent.include_history)
-        earlier = conversation.paired(earlier, prompts)
+        earlier = conversation.with_plain_answers(conversation.paired(earlier, prompts), agent.name)
         if self._environment.hide_transfers:
             earlier = conversation.without_calls(earlier, conversation.TRANSFER_TOOL)
         if not agent.include_history:  # Its one message must not be a mere note of how the turn came to it.
@@ -73,14 +74,16 @@ class Dialogue:
         assert output
         self.tools = self.tools | {output.tool.name: output.tool}
         self._mode = self._output_mode(with_tools=bool(self._specs or self._settings.server_tools))
-        if self._mode == "tool" or self._settings.tool_choice == "required":
+        self._how_to_answer = self._in_json = self._prompts.answer_in_json.format(schema=output.schema_text)
+        if self._settings.tool_choice == "required":
             self._mode = "tool"
+        if self._mode != "tool":
+            self._settings = replace(self._settings, response_schema=output.schema)
+        elif self._settings.tool_choice != "none":
             self._specs.append(output.tool)
-            self._additions.append(self._prompts.answer_by_tool)
-            return
-        self._settings = replace(self._settings, response_schema=output.schema)
-        if self._mode == "guided":
-            self._additions.append(self._prompts.answer_in_json.format(schema=output.schema_text))
+            self._how_to_answer = self._prompts.answer_by_tool
+        if self._mode != "native":
+            self._additions.append(self._how_to_answer)
 
     def _output_mode(self, with_tools: bool) -> OutputMode:
         return output_mode_of(self._agent.model, self._output.schema, with_tools) if self._output else "tool"
@@ -142,8 +145,18 @@ class Dialogue:
                     replace(settings, response_schema=output.schema, server_tools=None, tool_choice=None),
                 )
             if is_enforced or self.last_turn:
-                messages.append(Message.user(prompts.answer_in_json.format(schema=output.schema_text)))
-        return Request(messages, tools, settings, self._environment.stream, self._environment.models)
+                messages.append(Message.user(self._in_json))
+        memory = RunMemory(self._replies_of_its_model, self._environment.models.worked)
+        return Request(messages, tools, settings, self._environment.stream, memory)
+
+    def _replies_of_its_model(self) -> Iterator[Message]:
+        """Another `Failover` may prefer the same models in another order, so its replies say nothing."""
+        root, model = self._visit, self._agent.model
+        while root._caller:
+            root = root._caller
+        sharing = {agent.name for agent in root.seat.agent._everyone() if getattr(agent, "model", None) is model}
+        sharing.add(self._agent.name)
+        return (reply for reply in self._environment.models.earlier() if reply.author in sharing)
 
     async def _system_message(self, scope: Scope) -> list[Message]:
         ctx: Context[Any] = Context(scope, self._visit, read_only=True)
@@ -172,11 +185,12 @@ class Dialogue:
         replies.check_whole(agent.name, reply, may_correct)
         if reply.finish_reason == "malformed_call":
             return prompts.malformed_call
+        if reply.finish_reason == "length":
+            return prompts.reply_cut_off
         if not (output and (problem := output.problem(reply))):
             return ""
         if not may_correct:
             tries = f"{self._corrections + 1} answers in a row" if self._corrections else "its answer"
             message = f"{agent.name!r} must answer with {output.name}, and {tries} didn't fit: {problem}."
             raise replies.refusing(reply, InvalidOutput(f"{message} Resume to ask again."))
-        how = prompts.answer_by_tool if self._mode == "tool" else prompts.answer_in_json
-        return f"{prompts.unfit_answer.format(problem=problem)} {how.format(schema=output.schema_text)}"
+        return f"{prompts.unfit_answer.format(problem=problem)} {self._how_to_answer}"

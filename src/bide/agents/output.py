@@ -4,11 +4,12 @@ import re
 from typing import Any
 
 from bide.agents.conversation import ANSWER_TOOL
+from bide.errors import UsageError
 from bide.messages import Message, ServerToolCall, ServerToolResult, Text
 from bide.models.schemas import rewritten
 from bide.schemas import as_object
 from bide.tools import Tool
-from bide.values import codec_for, decode, describe, encode
+from bide.values import codec_for, decode, describe, encode, first_sentence
 
 _KEY = "response"
 _NOT_JSON = "it is not JSON"
@@ -21,10 +22,17 @@ class OutputType:
     vary = False
 
     def __init__(self, annotation: Any) -> None:
-        self.name = getattr(annotation, "__name__", str(annotation))
-        self.codec = codec_for(annotation)
+        self.name = annotation.__name__ if isinstance(annotation, type) else f"{annotation!r:.200}"
+        try:
+            self.codec = codec_for(annotation)
+            schema = self.codec.schema()
+        except UsageError:
+            raise
+        except Exception as error:  # pydantic has several, such as for a written schema or an undefined name.
+            advice = "Give a type that has a JSON form, such as a pydantic model"
+            raise UsageError(f"{self.name} can't be an output_type: {first_sentence(error)}. {advice}.") from error
         # Titles only repeat the names, and cost tokens.
-        untitled = rewritten(self.codec.schema(), lambda node: {k: v for k, v in node.items() if k != "title"})
+        untitled = rewritten(schema, lambda node: {k: v for k, v in node.items() if k != "title"})
         self.schema, self._wrapped = as_object(untitled, _KEY)
         self.schema_text = encode(self.schema).decode()
         self.tool = _AnswerTool(self)

@@ -18,9 +18,8 @@ _INCOMPLETE = {
 def check_whole(agent: str, reply: Message, may_correct: bool) -> None:
     """Raise for a reply that is no answer, unless the model can be told so and asked again."""
     reason = reply.finish_reason or ""
-    if reason not in _INCOMPLETE or (reason == "length" and reply.tool_calls):
-        return
-    if reason == "malformed_call" and may_correct:
+    is_broken_call = reason == "malformed_call" or (reason == "length" and reply.tool_calls)
+    if reason not in _INCOMPLETE or (is_broken_call and may_correct):
         return
     message = f"The reply to {agent!r} {_INCOMPLETE[reason]}."
     if reply.finish_detail:
