@@ -8,8 +8,6 @@ from types import SimpleNamespace
 
 import anthropic
 import pytest
-from anthropic.types.beta.message_create_params import MessageCreateParams as BetaParams
-from anthropic.types.message_create_params import MessageCreateParams
 from msgspec.structs import replace
 from pydantic import BaseModel, Field, create_model
 
@@ -19,12 +17,11 @@ from bide.models import Settings
 from bide.models.anthropic import Anthropic
 from bide.models.clouds import Vertex
 from tests.mock_server import MockServer
+from tests.models.rules import SAMPLING, accepted
 from tests.models.support import HI, ask, recording
 from tests.models.test_anthropic_reply import CALL, FOUND, SEARCH, THINKING, stored, text, whole
-from tests.sdk_types import assert_fits
 
 PAY = SimpleNamespace(name="pay", description="Pays.", schema={"type": "object", "properties": {}})
-SAMPLING = ("temperature", "top_p", "top_k")  # Older models take them, but the SDK has dropped them.
 MARK = {"type": "ephemeral"}
 PNG = b"\x89PNG\r\n\x1a\n\xff\xfe\xfd"
 
@@ -39,31 +36,13 @@ class Claude(MockServer):
 
     async def sent(self, messages=HI, name="claude-sonnet-4-5", tools=(), **settings):
         await self.model(name).generate(messages, tools=tools, settings=Settings(**settings))
-        request = self.requests[-1]
-        kind = BetaParams if "anthropic-beta" in request.headers else MessageCreateParams
-        assert_fits({key: value for key, value in request.body.items() if key not in SAMPLING}, kind)
-        assert_valid_history(request.messages)
-        return request.body
+        return accepted("anthropic", self.requests[-1])
 
 
 @pytest.fixture
 def claude():
     with Claude(default=whole(text("Yes."))) as server:
         yield server
-
-
-def assert_valid_history(turns):
-    calls, seen = [], []
-    for index, turn in enumerate(turns):
-        blocks = turn["content"]
-        assert turn["role"] == ("user", "assistant")[index % 2]
-        assert "thinking" not in blocks[-1]["type"]
-        assert all(block["text"].strip() for block in blocks if block["type"] == "text")
-        assert [block.get("tool_use_id") for block in blocks[: len(calls)]] == calls
-        calls = [block["id"] for block in blocks if block["type"] == "tool_use"]
-        seen += calls
-    assert len(set(seen)) == len(seen)
-    assert all(re.fullmatch("[a-zA-Z0-9_-]+", id) for id in seen)
 
 
 def kinds(body):
@@ -336,7 +315,7 @@ async def test_an_error_with_media_says_so_in_words(claude):
         Message.user(File("application/zip", b"x")),
         Message.user(File.from_url("https://a.example/notes.txt")),
         Message.user(Image.from_url("gs://bucket/cat.png")),
-        Message.assistant(Text("Here:"), Image.from_bytes(PNG)),
+        Message.assistant(Text("Here:"), Audio("audio/wav", b"x")),
     ],
 )
 async def test_media_that_it_cannot_take_is_refused_by_name(claude, message):

@@ -6,15 +6,14 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import pytest
-from google.genai import types
 from pydantic import BaseModel, Field
 
 from bide.errors import ModelError, UnsupportedContent
 from bide.messages import Audio, Citation, File, Image, Message, Reasoning, ServerToolCall, Text, ToolCall, Video
 from bide.models import Gemini, Settings, Vertex
 from tests.mock_server import Json, MockServer, Request
+from tests.models.rules import accepted
 from tests.models.support import HI, recording, streamed
-from tests.sdk_types import assert_fits
 
 NEW, OLD = "gemini-3-flash-preview", "gemini-2.5-flash"
 OK = {"candidates": [{"content": {"parts": [{"text": "OK"}]}, "finishReason": "STOP"}]}
@@ -32,48 +31,19 @@ class Spec:
     schema: Json = field(default_factory=lambda: {"type": "object", "properties": {}})
 
 
-class Body(BaseModel):
-    """The SDK has a type for each field of the request, but none for the whole."""
-
-    contents: list[types.Content]
-    system_instruction: types.Content | None = Field(None, alias="systemInstruction")
-    tools: list[types.Tool] | None = None
-    tool_config: types.ToolConfig | None = Field(None, alias="toolConfig")
-    generation_config: types.GenerationConfig | None = Field(None, alias="generationConfig")
-    safety_settings: list[types.SafetySetting] | None = Field(None, alias="safetySettings")
-
-
 class Server(MockServer):
     async def ask(
         self, messages: Sequence[Message] = HI, name: str = NEW, tools: Sequence[Spec] = (), **settings: Any
     ) -> Json:
         """The body that is sent, once it has passed the SDK's types and Gemini's rules for a history."""
         await Gemini(name, base_url=self.origin).generate(messages, tools=tools, settings=Settings(**settings))
-        body = self.requests[-1].body
-        assert_fits(body, Body)
-        assert_valid(body["contents"], needs_signatures=name == NEW)
-        return body
+        return accepted("gemini", self.requests[-1])
 
 
 @pytest.fixture
 def server() -> Iterator[Server]:
     with Server(default=OK) as mock:
         yield mock
-
-
-def assert_valid(contents: list[Json], needs_signatures: bool) -> None:
-    assert contents[0]["role"] == contents[-1]["role"] == "user"
-    for content, following in zip(contents, [*contents[1:], {"role": "", "parts": []}], strict=True):
-        assert content["parts"]
-        assert {"text": ""} not in content["parts"]
-        assert (content["role"], following["role"]) != ("model", "model")
-        calls = [part for part in content["parts"] if "functionCall" in part]
-        results = [part["functionResponse"] for part in following["parts"] if "functionResponse" in part]
-        asked = [(part["functionCall"]["name"], part["functionCall"]["id"]) for part in calls]
-        assert asked == [(result["name"], result["id"]) for result in results]
-        if calls:
-            assert len(results) == len(following["parts"])
-            assert "thoughtSignature" in calls[0] or not needs_signatures
 
 
 def turn(*calls: ToolCall) -> list[Message]:
@@ -277,8 +247,7 @@ async def test_system_messages_are_gathered_and_a_users_turn_comes_first_and_las
     assert texts(body) == [
         ("user", ["Continue."]),
         ("model", ["Hello", "Anyone?"]),
-        ("user", ["Hi"]),
-        ("user", ["Hi"]),
+        ("user", ["Hi", "Hi"]),
         ("model", ["So"]),
         ("user", ["Continue."]),
     ]

@@ -1,11 +1,15 @@
 """Real providers' recorded responses, which are kept outside the repository."""
 
+import json
+
 import pytest
 
 from bide.errors import ContextOverflow, ModelError
-from bide.messages import Message
+from bide.messages import Message, ToolCall
+from bide.models import OpenAIChat
+from tests.models.openai_support import Posing, stored
 from tests.models.protocols import PROTOCOLS, model_for
-from tests.models.support import HI, ask, read_in_pieces, recording, recording_names
+from tests.models.support import HI, ask, read_in_pieces, recording, recording_names, whole
 
 
 @pytest.mark.parametrize(("protocol", "name"), [(p, name) for p in PROTOCOLS for name in recording_names(p)])
@@ -46,3 +50,29 @@ async def test_streamed_reasoning_goes_back_as_in_the_recorded_follow_up(server)
     recorded = recording("openai-chat", "openrouter-signature-followup")[0]["request"]["messages"][2]
     assert sent["reasoning_details"] == recorded["reasoning_details"]
     assert sent["reasoning"] == recorded["reasoning"]
+
+
+def comparable(turns):
+    """Without what may differ: the spacing of arguments, and a null in place of no field."""
+    for call in (call for turn in turns for call in turn.get("tool_calls", ())):
+        call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+    return [{key: value for key, value in turn.items() if value is not None} for turn in turns]
+
+
+async def test_parallel_calls_go_back_as_in_the_recorded_follow_up(server):
+    recorded = recording("openai-chat", "openai-parallel-tools-followup")[0]["request"]["messages"]
+    server.add(recording("openai-chat", "openai-parallel-tools-stream")[1], "Done")
+    reply = stored(await ask(server.model(), stream=True))
+    await server.model().generate([*HI, reply, *map(Message.tool, reply.tool_calls, "56")])
+    assert comparable(server.requests[1].messages[1:]) == comparable(recorded[2:])
+
+
+async def test_deepseek_gets_its_reasoning_and_a_foreign_call_as_in_the_recorded_follow_up(server):
+    recorded = recording("openai-chat", "deepseek-reasoning-followup")[0]["request"]["messages"][3:]
+    server.add(whole("tool_calls", **recorded[0]), "Done")
+    model = OpenAIChat("deepseek-reasoner", provider=Posing(server, "api.deepseek.com"))
+    reply = stored(await model.generate(HI))
+    foreign = ToolCall("search_tools", {"queries": ["DICE_ROLL"]}, recorded[3]["tool_call_id"])
+    results = Message.tool(reply.tool_calls[0], "{}"), Message.tool(foreign, recorded[3]["content"])
+    await model.generate([*HI, reply, results[0], Message.assistant(foreign), results[1]])
+    assert comparable(server.requests[1].messages[1:]) == comparable(recorded)

@@ -1,9 +1,7 @@
 """Messages as the turns of Anthropic's Messages protocol."""
 
-import re
 from collections.abc import Sequence
-from typing import Any
-from zlib import crc32
+from typing import Any, get_args
 
 from msgspec import Raw, Struct
 from msgspec.structs import replace
@@ -20,9 +18,10 @@ from bide.messages import (
     ToolCall,
     ToolResult,
 )
-from bide.models.encoding import cannot_take, encode_messages
+from bide.models.encoding import cannot_take, encode_each, made_by_assistant, safe_name, with_unique_ids
 
 _IMAGE_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp")
+_MEDIA = get_args(Media)
 _GO_ON = Raw(b'{"type":"text","text":"Continue."}')
 
 
@@ -42,9 +41,13 @@ class History:
         self._results = 0
         self._container = ""
         self.has_thinking = self._began_thinking = False
-        for message in self._paired(_with_unique_ids(messages)):
-            if raws := encode_messages((message,), signer, _blocks):
-                self._add(message, raws[0])
+        messages = with_unique_ids(messages)
+        kinds = {type(block) for message in messages for block in message.content}
+        if kinds & {ServerToolCall, ServerToolResult}:
+            messages = self._paired(messages)
+        for message, raw in zip(messages, encode_each(messages, signer, _blocks), strict=True):
+            if raw:
+                self._add(message, raw)
         if not self._paused:
             self._prompt()
 
@@ -97,12 +100,16 @@ class History:
             self._system.append(raw)
             return
         if message.role == "assistant":
-            thinks = [type(block) is Reasoning and block.provider == self._signer for block in message.content]
-            self.has_thinking |= any(thinks)
+            kinds = {*map(type, message.content)}
+            if not kinds.isdisjoint(_MEDIA):
+                self._turn("user").extend(encode_each([message], self._signer, _own_media, " media"))
+                self._paused = False
+            if Reasoning in kinds:
+                self.has_thinking = self.has_thinking or any(map(self._is_thinking, message.content))
             if not self._paused:
                 self._prompt()
                 if not self._results:
-                    self._began_thinking = thinks[0]
+                    self._began_thinking = self._is_thinking(message.content[0])
             self._turn("assistant").append(raw)
         elif message.role == "tool":
             self._turn("user").insert(self._results, raw)
@@ -112,6 +119,9 @@ class History:
         self._paused = message.finish_reason == "pause" and all(
             block.provider == self._signer for block in message.content if isinstance(block, ServerToolCall)
         )
+
+    def _is_thinking(self, block: Block) -> bool:
+        return type(block) is Reasoning and block.provider == self._signer
 
     def _prompt(self) -> None:
         """The model answers only a user. It would take an assistant's last words as the start of its own."""
@@ -132,27 +142,6 @@ def _disowned(block: Block, ids: set[str]) -> Block:
     return block
 
 
-def _with_unique_ids(messages: Sequence[Message]) -> Sequence[Message]:
-    """Some providers give calls no ids, or count them from 0 in each turn. Results are matched in order."""
-    ids = [block.id for message in messages for block in message.content if type(block) is ToolCall]
-    if len(set(ids)) == len(ids):
-        return messages
-    calls: dict[str, int] = {}
-    results: dict[str, int] = {}
-
-    def numbered(id: str, seen: dict[str, int]) -> str:
-        seen[id] = seen.get(id, 0) + 1
-        return id if seen[id] == 1 else f"{id}#{seen[id]}"
-
-    def renamed(block: Block) -> Block:
-        if isinstance(block, ToolCall):
-            return replace(block, id=numbered(block.id, calls))
-        return replace(block, call_id=numbered(block.call_id, results)) if isinstance(block, ToolResult) else block
-
-    contents = [tuple(map(renamed, message.content)) for message in messages]
-    return [m if new == m.content else replace(m, content=new) for m, new in zip(messages, contents, strict=True)]
-
-
 def _blocks(message: Message) -> list[dict[str, Any]]:
     items: list[dict[str, Any]] = []
     for block in message.content:
@@ -169,7 +158,13 @@ def _blocks(message: Message) -> list[dict[str, Any]]:
             items.append(item)
     while items and items[-1]["type"] in ("thinking", "redacted_thinking"):  # Nor may thinking end a message.
         items.pop()
+    if all(item["type"] in ("text", "tool_use") for item in items):  # Results must follow their calls at once.
+        items.sort(key=lambda item: item["type"] == "tool_use")
     return items
+
+
+def _own_media(message: Message) -> list[dict[str, Any]]:
+    return _blocks(Message.user(*made_by_assistant(message.media)))
 
 
 def _block(block: Reasoning | ToolCall | ToolResult | ServerToolCall | ServerToolResult | Media, role: str) -> Any:
@@ -179,20 +174,18 @@ def _block(block: Reasoning | ToolCall | ToolResult | ServerToolCall | ServerToo
         case Reasoning() | ServerToolResult():
             return block.opaque
         case ToolCall():
-            call = {"type": "tool_use", "id": _safe(block.id), "name": _safe(block.name), "input": block.arguments}
-            return call | (block.opaque or {})
+            call = {"type": "tool_use", "id": safe_name(block.id), "name": safe_name(block.name)}
+            return {**call, "input": block.arguments, **(block.opaque or {})}
         case ServerToolCall():
             rest = {name: value for name, value in (block.opaque or {}).items() if name != "container"}
             return {"type": "server_tool_use", "id": block.id, "name": block.name, "input": block.arguments} | rest
         case ToolResult():
             return _result(block)
-    if role == "assistant":
-        raise cannot_take(block, "in an assistant message")
-    return _media(block)
+    return {"type": "text", "text": block.label} if role == "assistant" else _media(block)
 
 
 def _result(result: ToolResult) -> dict[str, Any]:
-    item: dict[str, Any] = {"type": "tool_result", "tool_use_id": _safe(result.call_id)}
+    item: dict[str, Any] = {"type": "tool_result", "tool_use_id": safe_name(result.call_id)}
     text = result.text
     if result.is_error and result.media:  # What is flagged as an error must be text alone, and not empty.
         text = f"Error: {text}"
@@ -215,9 +208,3 @@ def _media(media: Media) -> dict[str, Any]:
     if media.kind == "image":
         return {"type": "image", "source": source}
     return {"type": "document", "source": source} | ({"title": media.name[:500]} if media.name else {})
-
-
-def _safe(name: str) -> str:
-    """A foreign call's id or name in the characters allowed here. The checksum keeps unlike ones apart."""
-    safe = re.sub(r"[^\w-]", "_", name, flags=re.ASCII)
-    return name if safe == name and 0 < len(name) <= 128 else f"{safe[:48]}_{crc32(name.encode()):08x}"

@@ -1,25 +1,43 @@
 """What all request encoders share. A message or tool is encoded once, and its JSON kept as long as it lives."""
 
 import base64
+import re
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, get_args
+from zlib import crc32
 
 from msgspec import Raw
 from msgspec.json import encode
 from msgspec.structs import replace
 
 from bide.errors import UsageError
-from bide.messages import Block, Citation, Media, Message, Reasoning, ServerToolCall, ServerToolResult, Text, ToolResult
+from bide.messages import (
+    Block,
+    Citation,
+    Media,
+    Message,
+    Reasoning,
+    ServerToolCall,
+    ServerToolResult,
+    Text,
+    ToolCall,
+    ToolResult,
+)
 from bide.models.base import Request, ToolSpec
 from bide.models.failures import Failure, unsupported
 from bide.models.settings import Settings
 
-_TAKES: dict[str, Any] = {"system": Text, "user": Text | Media, "tool": ToolResult}
+_TAKES: dict[str, Any] = {
+    "system": Text,
+    "user": Text | Media,
+    "assistant": tuple(kind for kind in get_args(Block) if kind is not ToolResult),
+    "tool": ToolResult,
+}
 
 
-def encode_messages(
+def encode_each(
     messages: Sequence[Message], signer: str, convert: Callable[[Message], list[Any]], variant: str = ""
 ) -> list[Raw]:
     """The JSON of each message's items, of which it may have none, without the brackets of their list.
@@ -32,7 +50,14 @@ def encode_messages(
         raw = message.__dict__[key] = Raw(encode(convert(portable(message, signer)))[1:-1])
         return raw
 
-    return [raw for message in messages if (raw := message.__dict__.get(key) or first_time(message))]
+    return [first_time(message) if (raw := message.__dict__.get(key)) is None else raw for message in messages]
+
+
+def encode_messages(
+    messages: Sequence[Message], signer: str, convert: Callable[[Message], list[Any]], variant: str = ""
+) -> list[Raw]:
+    """As `encode_each`, without the messages that have no items."""
+    return [*filter(None, encode_each(messages, signer, convert, variant))]
 
 
 def portable(message: Message, signer: str) -> Message:
@@ -41,10 +66,10 @@ def portable(message: Message, signer: str) -> Message:
     Foreign signatures go, and so does foreign reasoning, which no provider accepts. Foreign citations and
     server tools become text. So any `opaque` that is left is the signer's own.
     """
-    if message.role != "assistant":
-        for block in message.content:
-            if not isinstance(block, _TAKES[message.role]):
-                raise unsupported(f"a {type(block).__name__} in a {message.role} message", "Move it to another role.")
+    for block in message.content:
+        if not isinstance(block, _TAKES[message.role]):
+            where = f"{'an' if message.role == 'assistant' else 'a'} {message.role} message"
+            raise unsupported(f"a {type(block).__name__} in {where}", "Move it to another role.")
     if all(_is_portable(block, signer) for block in message.content):
         return message
     blocks = (block if _is_portable(block, signer) else _translated(block) for block in message.content)
@@ -72,6 +97,38 @@ def _translated(block: Block) -> Block | None:
     return replace(block, provider="", opaque=None)
 
 
+def with_unique_ids(messages: Sequence[Message]) -> Sequence[Message]:
+    """Some providers give calls no ids, or count them from 0 in each turn. Results are matched in order."""
+    ids = [block.id for message in messages for block in message.content if type(block) is ToolCall]
+    if len({*ids, ""}) > len(ids):
+        return messages
+    calls: dict[str, int] = {}
+    results: dict[str, int] = {}
+
+    def numbered(id: str, seen: dict[str, int]) -> str:
+        seen[id] = seen.get(id, 0) + 1
+        return id if id and seen[id] == 1 else f"{id}#{seen[id]}"
+
+    def renamed(block: Block) -> Block:
+        if isinstance(block, ToolCall):
+            return replace(block, id=numbered(block.id, calls))
+        return replace(block, call_id=numbered(block.call_id, results)) if isinstance(block, ToolResult) else block
+
+    contents = [tuple(map(renamed, message.content)) for message in messages]
+    return [m if new == m.content else replace(m, content=new) for m, new in zip(messages, contents, strict=True)]
+
+
+def safe_name(name: str) -> str:
+    """A foreign or made-up id or name in the characters that all providers allow. The checksum keeps it apart."""
+    safe = re.sub(r"[^\w-]", "_", name, flags=re.ASCII)
+    return name if safe == name and 0 < len(name) <= 128 else f"{safe[:48]}_{crc32(name.encode()):08x}"
+
+
+def made_by_assistant(media: list[Media]) -> list[Text | Media]:
+    """An assistant message has no place for media, so they go in a user message before it."""
+    return [Text("The assistant's next message comes with this, which it made itself:"), *media]
+
+
 def url_of(media: Media) -> str:
     """Its own URL, or its data as one."""
     return media.url or f"data:{media.media_type};base64,{base64.b64encode(media.data).decode()}"
@@ -82,9 +139,9 @@ def as_plain_text(media: Media) -> str:
     return f"{media.label}\n{media.data.decode(errors='replace')}"
 
 
-def cannot_take(media: Media, where: str = "") -> Failure:
+def cannot_take(media: Media) -> Failure:
     source = "by URL" if media.url else "as data"
-    return unsupported(f"{media.label} of type {media.media_type or 'unknown'}, given {source} {where}")
+    return unsupported(f"{media.label} of type {media.media_type or 'unknown'}, given {source}")
 
 
 def tool_choice(request: Request, has_tools: bool) -> tuple[str | None, str | None]:

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from itertools import groupby
 from typing import Any
 from urllib.parse import quote
 
@@ -11,7 +10,15 @@ from msgspec import Struct
 from bide.blocks import BaseMedia
 from bide.messages import Block, Media, Message, Reasoning, ServerToolCall, ServerToolResult, Text, ToolCall, ToolResult
 from bide.models.base import OutputMode, Request, ToolSpec
-from bide.models.encoding import ToolEncoder, as_plain_text, encode_messages, portable, server_tools, tool_choice
+from bide.models.encoding import (
+    ToolEncoder,
+    as_plain_text,
+    encode_each,
+    encode_messages,
+    portable,
+    server_tools,
+    tool_choice,
+)
 from bide.models.failures import Failure, unsupported
 from bide.models.gemini_reply import SIGNATURE, GeminiDecoder
 from bide.models.http import HttpModel
@@ -172,17 +179,21 @@ class _History(Struct, frozen=True):
         """The results of a turn must share one content, with nothing else in it, and calls must follow a user's."""
         variant = " old" * self.is_old + " vertex" * self.vertex
         contents: list[Json] = []
-        for role, group in groupby((m for m in messages if m.role != "system"), lambda message: message.role):
-            run = list(group)
-            if not (parts := encode_messages(run, self.signer, self._parts, variant)):
+        role = ""
+        for message, raw in zip(messages, encode_each(messages, self.signer, self._parts, variant), strict=True):
+            if not raw or message.role == "system":
                 continue
-            if role == "assistant" and contents and contents[-1]["role"] == "model":
-                contents[-1]["parts"] += parts
-            else:
+            if message.role != role:
+                role, parts = message.role, [raw]
                 contents.append({"role": "model" if role == "assistant" else "user", "parts": parts})
-            with_media = [message for message in run if message.media] if role == "tool" else []
-            if with_media and (parts := encode_messages(with_media, self.signer, self._after_results, f"{variant}+")):
-                contents.append({"role": "user", "parts": parts})
+            else:
+                parts.append(raw)
+            results: Any = message.content if role == "tool" else ()
+            if results and any(result.media for result in results):
+                media = encode_messages([message], self.signer, self._after_results, f"{variant}+")
+                if media and contents[-1]["parts"] is parts:
+                    contents.append({"role": "user", "parts": []})
+                contents[-1]["parts"] += media
         if not contents or contents[0]["role"] == "model":
             contents.insert(0, _USERS_TURN)
         if contents[-1]["role"] == "model":

@@ -17,12 +17,15 @@ from bide.models.encoding import (
     as_plain_text,
     cannot_take,
     encode_messages,
+    made_by_assistant,
+    safe_name,
     server_tools,
     tool_choice,
     url_of,
+    with_unique_ids,
 )
 from bide.models.openai_chat_reply import ChatDecoder
-from bide.models.openai_common import REASONING_MODEL, OpenAIModel, fitted_id, image_url, made_by_assistant
+from bide.models.openai_common import REASONING_MODEL, OpenAIModel, fitted_id, image_url
 from bide.models.providers import Endpoint
 from bide.models.settings import NO_SETTINGS, Settings
 
@@ -116,6 +119,7 @@ class _History:
         self._variant = f" {vendor} {id_rule}"
 
     def encode(self, messages: Sequence[Message]) -> list[Any]:
+        messages = with_unique_ids(messages)
         items: list[Any] = encode_messages(messages, self._signer, self._items, self._variant)
         turns: Sequence[Any] = messages  # Encoding has shown that tool messages hold only results.
         if not [result for turn in turns if turn.role == "tool" for result in turn.content if result.media]:
@@ -184,7 +188,8 @@ class _History:
         return [{"role": "user", "content": self._parts(made_by_assistant(media))}, item] if media else [item]
 
     def _call(self, call: ToolCall) -> dict[str, Any]:
-        function = {"name": call.name, "arguments": encode(call.arguments).decode()}
+        name = safe_name(call.name) if self._id_rule else call.name  # Servers that check ids check names too.
+        function = {"name": name, "arguments": encode(call.arguments).decode()}
         item = {"id": self._id(call.id), "type": "function", "function": function}
         return item if call.opaque is None else item | {"extra_content": call.opaque}
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
-from bide.messages import Media, Text
+from bide.messages import Media
 from bide.models.base import OutputMode
 from bide.models.encoding import cannot_take, url_of
 from bide.models.http import HttpModel
@@ -118,8 +118,3 @@ def image_url(media: Media, at_openai: bool) -> str:
     if at_openai and media.media_type and media.media_type not in _IMAGE_TYPES:
         raise cannot_take(media)
     return url_of(media)
-
-
-def made_by_assistant(media: list[Media]) -> list[Text | Media]:
-    """An assistant message has no place for media, so they go in a user message before it."""
-    return [Text("The assistant's next message comes with this, which it made itself:"), *media]

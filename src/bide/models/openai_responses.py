@@ -14,20 +14,16 @@ from bide.models.encoding import (
     as_plain_text,
     cannot_take,
     encode_messages,
+    made_by_assistant,
     portable,
+    safe_name,
     server_tools,
     tool_choice,
     url_of,
+    with_unique_ids,
 )
 from bide.models.failures import unsupported
-from bide.models.openai_common import (
-    PLAIN_MODEL,
-    REASONING_MODEL,
-    OpenAIModel,
-    fitted_id,
-    image_url,
-    made_by_assistant,
-)
+from bide.models.openai_common import PLAIN_MODEL, REASONING_MODEL, OpenAIModel, fitted_id, image_url
 from bide.models.openai_responses_reply import ResponsesDecoder
 from bide.models.providers import Endpoint
 
@@ -59,7 +55,7 @@ class OpenAIResponses(OpenAIModel):
         settings = request.settings
         if settings.stop:
             raise unsupported("stop strings", "Use OpenAIChat, or leave them out.")
-        instructions, items = self._input(request.messages, self._signer(endpoint))
+        instructions, items = self._input(with_unique_ids(request.messages), self._signer(endpoint))
         hosted = server_tools(settings, _SERVER_TOOLS)
         tools = [*_encode_tools(request.tools), *hosted]
         mode, name = tool_choice(request, bool(tools))
@@ -147,8 +143,8 @@ def _item(block: Block) -> Item | None:
         case Text():
             return {"role": "assistant", "content": block.text, **(block.opaque or {})}
         case ToolCall():
-            call = {"call_id": _call_id(block.id), "name": block.name, "arguments": encode(block.arguments).decode()}
-            return {"type": "function_call", **call, **(block.opaque or {})}
+            call = {"type": "function_call", "call_id": _call_id(block.id), "name": safe_name(block.name)}
+            return {**call, "arguments": encode(block.arguments).decode(), **(block.opaque or {})}
         case Reasoning(opaque=dict(opaque)):
             return _reasoning(block.text, opaque)
         case ServerToolCall(opaque=dict(opaque)):
