@@ -3,8 +3,10 @@ import json
 import socket
 import time
 from email.utils import formatdate
+from typing import get_args
 
 import pytest
+from openai.types.responses import ResponseError
 
 from bide.errors import ContextOverflow, ModelError, UsageError
 from bide.events import Retry, TextDelta
@@ -88,6 +90,11 @@ async def test_retry_after_sets_the_wait(server, headers, delay):
     assert (await first_retry(server.model())).delay == delay
 
 
+async def test_an_endless_retry_after_is_ignored(server):
+    server.add(error(429, headers={"retry-after": "inf"}), "Hello")
+    assert (await server.model(retry_if=lambda attempt: True).generate(HI)).text == "Hello"
+
+
 async def test_retry_after_may_be_a_date(server):
     server.add(error(503, headers={"Retry-After": formatdate(time.time() + 110, usegmt=True)}))
     assert 10 < (await first_retry(server.model())).delay <= 110
@@ -160,6 +167,10 @@ async def test_a_rate_limit_or_another_excess_is_no_overflow(server, response):
     assert type(await failure(server.model(max_retries=0))) is ModelError
 
 
+RESPONSE_CODES = get_args(ResponseError.model_fields["code"].annotation)
+TEMPORARY_CODES = ("server_error", "rate_limit_exceeded", "vector_store_timeout")
+
+
 @pytest.mark.parametrize(
     ("protocol", "fields", "retryable"),
     [
@@ -170,8 +181,9 @@ async def test_a_rate_limit_or_another_excess_is_no_overflow(server, response):
         ("gemini", {"code": 400}, False),
         ("gemini", {"status": "INVALID_ARGUMENT"}, False),
         ("gemini", {"status": "FAILED_PRECONDITION"}, False),
-        ("openai-responses", {"code": "server_error"}, True),
-        ("openai-responses", {"code": "invalid_prompt"}, False),
+        *(("openai-responses", {"code": code}, code in TEMPORARY_CODES) for code in RESPONSE_CODES),
+        ("openai-responses", {"code": "model_not_found"}, False),
+        ("openai-responses", {"code": "unsupported_parameter"}, False),
         ("openai-chat", {"code": ["odd"], "type": {}}, True),
     ],
 )

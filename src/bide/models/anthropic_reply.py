@@ -36,6 +36,11 @@ class _Container(Struct):
     id: str
 
 
+class _StopDetails(Struct):
+    category: str | None = None
+    explanation: str | None = None
+
+
 class _Delta(Struct):
     type: str = ""
     text: str = ""
@@ -44,6 +49,7 @@ class _Delta(Struct):
     partial_json: str = ""
     citation: dict[str, Any] | None = None
     stop_reason: str | None = None
+    stop_details: _StopDetails | None = None
     container: _Container | None = None
 
 
@@ -57,6 +63,7 @@ class _Event(Struct):
     message: "_Event | str | None" = None
     content: list[Raw] | None = None
     stop_reason: str | None = None
+    stop_details: _StopDetails | None = None
     container: _Container | None = None
     usage: _Usage | None = None
     error: Any = None
@@ -97,6 +104,7 @@ class MessagesDecoder:
         self._calls = 0
         self._counts: dict[str, Any] = {}
         self._stop_reason: str | None = None
+        self._why = ""
         self._container: _Container | None = None
         self._started = self.ended = False
 
@@ -134,7 +142,7 @@ class MessagesDecoder:
         reason = _FINISH_REASONS.get(self._stop_reason, self._stop_reason)
         if self._calls and reason in ("stop", "malformed_call"):
             reason = "tool_calls"
-        detail = self._stop_reason if reason == "error" else ""
+        detail = self._stop_reason if reason == "error" else self._why
         return Message("assistant", tuple(blocks), reason, _count(_Usage(**self._counts)), finish_detail=detail)
 
     def _begin(self, message: _Event) -> list[ModelDelta]:
@@ -146,6 +154,8 @@ class MessagesDecoder:
 
     def _note(self, source: _Event | _Delta, usage: _Usage | None) -> None:
         self._stop_reason = source.stop_reason or self._stop_reason
+        if details := source.stop_details:
+            self._why = ": ".join(filter(None, [details.category, details.explanation]))
         self._container = source.container or self._container
         if usage:
             self._counts |= {name: count for name, count in asdict(usage).items() if count is not None}

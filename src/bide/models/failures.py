@@ -1,5 +1,6 @@
 """What went wrong with a request, whether to try again, and how to say so without giving a secret away."""
 
+import math
 import re
 import time
 from collections.abc import Iterable, Mapping
@@ -9,17 +10,19 @@ from urllib.parse import quote
 
 import msgspec
 
-from bide.errors import ContextOverflow, ModelError, UnsupportedContent
+from bide.errors import ContextOverflow, IncompleteReply, ModelError, UnsupportedContent
 
 PROXY_ADVICE = "Check HTTPS_PROXY or HTTP_PROXY and its credentials, or list this host in NO_PROXY."
 _BILLING_ADVICE = "Check the account's plan and billing."
 _NO_QUOTA = re.compile("insufficient_quota|billing_error|credit balance is too low", re.IGNORECASE)
 _BAD_KEY = re.compile("(invalid|incorrect) api.key|api.key.(invalid|not valid|expired)", re.IGNORECASE)
 _FINAL_KIND = re.compile(
-    "invalid_.*|(authentication|permission|not_found)_error|"
-    "failed_precondition|permission_denied|unauthenticated|not_found|.*policy.*|content_filter",
+    "(invalid|unsupported)_.*|.*(image|_mismatch|not_found).*|(authentication|permission)_error|"
+    "failed_precondition|permission_denied|unauthenticated",
     re.IGNORECASE,
 )
+_FILTER_KIND = re.compile(".*policy.*|content_filter|data_?inspection_?failed", re.IGNORECASE)
+_FILTER_WORDS = re.compile("violating our usage policy|blocked by content filtering", re.IGNORECASE)
 # No code is common to the providers, so an overflow is known by its words.
 _OVERFLOW = re.compile(
     "context.(length|window|size).(has been )?exceeded|exceeds? (the )?(available )?context (window|size|limit|length)|"
@@ -94,7 +97,7 @@ def refused(status: int, headers: Mapping[str, str], body: bytes, key_advice: st
     retryable = _is_temporary(status)
     advice = advice or ("" if retryable else "Check the model's name, the settings and the messages.")
     failure = _judged(f"HTTP {status}", error, status, status, retryable, advice)
-    if failure.kind is not ContextOverflow:
+    if failure.kind is ModelError:
         failure.retryable = {"true": True, "false": False}.get(headers.get("x-should-retry", ""), failure.retryable)
     if (wait := _retry_after(headers)) is not None:
         failure.retry_after = wait
@@ -128,6 +131,8 @@ def _judged(summary: str, error: dict[str, Any], status: int, code: int, retryab
     words = " ".join([*_kinds(error), message])
     if _NO_QUOTA.search(words):
         retryable, advice = False, _BILLING_ADVICE
+    elif code != 429 and (any(map(_FILTER_KIND.fullmatch, _kinds(error))) or _FILTER_WORDS.search(message)):
+        retryable, kind, advice = False, IncompleteReply, "The provider's content filter stopped it."
     elif code != 429 and _OVERFLOW.search(words) and not _RATE_LIMIT.search(words):
         retryable, kind = False, ContextOverflow
         advice = "Shorten the conversation, lower max_tokens, or use a model with a larger context window."
@@ -167,7 +172,7 @@ def _retry_delay(details: Any) -> float | None:
     """Google puts the wait in the body, as in `"retryDelay": "2.5s"`."""
     for detail in details if isinstance(details, list) else ():
         delay = detail.get("retryDelay") if isinstance(detail, dict) else None
-        if isinstance(delay, str) and re.fullmatch(r"[0-9]+(\.[0-9]+)?s", delay):
+        if isinstance(delay, str) and re.fullmatch(r"[0-9]{1,12}(\.[0-9]+)?s", delay):
             return float(delay[:-1])
     return None
 
@@ -177,7 +182,7 @@ def _retry_after(headers: Mapping[str, str]) -> float | None:
 
     for name, per_second in (("retry-after-ms", 1000), ("retry-after", 1)):
         with suppress(ValueError):
-            if (seconds := float(headers.get(name, "")) / per_second) >= 0:
+            if 0 <= (seconds := float(headers.get(name, "")) / per_second) < math.inf:
                 return seconds
     with suppress(ValueError, OverflowError):
         if date := parsedate_tz(headers.get("retry-after", "")):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Unpack, get_args
 import msgspec
 from msgspec.structs import replace
 
-from bide.errors import ModelError, UsageError
+from bide.errors import IncompleteReply, ModelError, UsageError
 from bide.events import ModelDelta
 from bide.messages import Message
 from bide.models.base import OutputMode, Request, Responding, Response
@@ -193,9 +193,12 @@ class HttpModel(RetryingModel):
             secrets += transport.secrets
         wait = f" The server asks to wait {failure.retry_after:g} s." if failure.retry_after else ""
         message = f"Model {source}: {failure.describe(secrets)}{wait}"
-        return failure.kind(
+        error = failure.kind(
             message, status=failure.status, retryable=failure.retryable, retry_after=failure.retry_after
         )
+        if isinstance(error, IncompleteReply):
+            error.reason = "content_filter"
+        return error
 
 
 class _WholeBody:

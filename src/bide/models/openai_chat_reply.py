@@ -154,7 +154,8 @@ class ChatDecoder:
                 raise reported(choice.error or choice.finish_reason)
             if choice.index:
                 continue
-            if choice.delta:
+            # Some servers send both: an empty delta with a whole reply, and the message so far with each delta.
+            if choice.delta and not (choice.message and choice.finish_reason and not self._started):
                 self._add(choice.delta, deltas, whole=False)
             elif choice.message:
                 self._add(choice.message, deltas, whole=True)

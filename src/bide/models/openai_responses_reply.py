@@ -184,9 +184,10 @@ class ResponsesDecoder:
                 deltas += self._finish_item(index, bytes(item))
         order = sorted(self._done, key=lambda index: index or 0)
         blocks = _linked([block for index in order for block in self._done[index]])
-        details = response.incomplete_details
-        cut_off = _CUT_OFF.get((details and details.reason) or "", "error") if status == "incomplete" else None
-        self._reply = Message("assistant", blocks, cut_off or self._finish_reason(blocks), _count(response.usage))
+        why = (response.incomplete_details and response.incomplete_details.reason) or ""
+        reason = _CUT_OFF.get(why, "error") if status == "incomplete" else self._finish_reason(blocks)
+        detail = why if reason == "error" else ""
+        self._reply = Message("assistant", blocks, reason, _count(response.usage), finish_detail=detail)
         self.ended = True
         return deltas
 
