@@ -174,17 +174,18 @@ class _Typed:
         self._adapter = adapter
 
     def dump(self, value: Any, name: str) -> bytes:
-        try:
-            raw = self._adapter.dump_json(value, round_trip=True, by_alias=True, warnings=False)
-            if self.load(raw) == value:
-                return raw
-            problem = "it would come back as a different value"
-        except Exception as error:  # Users' serializers, validators and __eq__ run here.
-            problem = describe(error)
+        for by_alias in True, False:  # A field may be written under an alias that it isn't read by.
+            try:
+                raw = self._adapter.dump_json(value, round_trip=True, by_alias=by_alias, warnings=False)
+                if self.load(raw) == value:
+                    return raw
+                problem = "it would come back as a different value"
+            except Exception as error:  # Users' serializers, validators and __eq__ run here.
+                problem = describe(error)
         raise UnstorableValue(f"{name}, of type {type(value).__name__}, can't be stored as annotated: {problem}")
 
     def load(self, raw: bytes | msgspec.Raw) -> Any:
-        return self._adapter.validate_json(bytes(raw))
+        return self._adapter.validate_json(bytes(raw), by_alias=True, by_name=True)
 
     def schema(self) -> dict[str, Any]:
         return self._adapter.json_schema()

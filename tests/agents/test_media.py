@@ -2,10 +2,12 @@
 
 import random
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 
 from bide import Approve, Audio, File, Image, LoopAgent, Message, Runner, SequentialAgent, ToolCall, UsageError, tool
+from bide.errors import ContextOverflow, ModelError, UnsupportedContent
 from bide.events import event_from_json
 from bide.messages import Reasoning
 from tests.support import answer, custom, events_of, requests_of, results_seen, scripted
@@ -27,9 +29,42 @@ async def test_media_in_the_input_reach_the_model(input):
     assert (message.role, message.media) == ("user", [PHOTO])
 
 
-async def test_bare_bytes_beside_a_block_are_refused_with_advice():
+@pytest.mark.parametrize("input", [[PHOTO, b"more"], PHOTO.data[:20], ["Look:", Path("cat.png")]])
+async def test_bare_bytes_and_paths_are_refused_with_advice(input):
     with pytest.raises(UsageError, match="from_bytes"):
-        await Runner(scripted()).run([PHOTO, b"more"])
+        await Runner(scripted()).run(input)
+
+
+def picky(request):
+    if any(message.media for message in request.messages):
+        raise UnsupportedContent("No media.")
+    if any(len(message.text) > 1000 for message in request.messages):
+        raise ContextOverflow("Too long.")
+    return "Fine."
+
+
+@pytest.mark.parametrize("in_tool", [False, True])
+@pytest.mark.parametrize(("content", "rest"), [(["Hear:", SONG], "Hear:\n[audio song.mp3]"), ("x" * 2000, "x" * 500)])
+async def test_a_refused_request_does_not_spoil_its_session(store, content, rest, in_tool):
+    fetch = tool(lambda: content, name="fetch")
+    runner = Runner(agent := scripted(*[ToolCall("fetch")] * in_tool, picky, picky, tools=[fetch]), store=store)
+    with pytest.raises(ModelError):
+        await runner.run("Go" if in_tool else content, session_id="s", run_id="first")
+    assert (await runner.run("Never mind.", session_id="s")).output == "Fine."
+    shown = requests_of(agent)[-1].messages[-2].text
+    assert shown.startswith(rest) and "left out" in shown
+    assert "left out" not in (await runner.get("first")).messages[-1].text
+
+
+async def test_media_stay_in_the_session_after_an_error_that_they_did_not_cause():
+    def busy(request):
+        raise ModelError("Busy.", status=503)
+
+    runner = Runner(agent := scripted(busy, "A cat."))
+    with pytest.raises(ModelError):
+        await runner.run(PHOTO, session_id="s")
+    await runner.run("Try again.", session_id="s")
+    assert requests_of(agent)[-1].messages[0].media == [PHOTO]
 
 
 @dataclass

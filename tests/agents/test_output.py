@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from datetime import date
 from typing import Literal, NotRequired, TypedDict
 
+import pydantic
 import pytest
 from pydantic import BaseModel, Field, SecretStr, field_validator
 
@@ -212,6 +213,21 @@ async def test_the_last_turn_asks_for_json_since_no_tool_can_be_called():
     assert '"harmful"' in requests_of(agent)[1].messages[-1].text
     with pytest.raises(InvalidOutput):
         await Runner(scripted(ToolCall("look"), "Harmless.", **options)).run("Go")
+
+
+async def test_an_answer_by_tool_counts_on_the_last_turn():
+    options = {"tools": [look], "output_type": Verdict, "max_turns": 2, "on_max_turns": "answer"}
+    agent = scripted(ToolCall("look"), ToolCall("set_model_response", GOOD), **options)
+    assert (await Runner(agent).run("Go")).output == VERDICT
+
+
+@pytest.mark.parametrize("alias", ["alias", "validation_alias", "serialization_alias"])
+async def test_a_field_may_have_an_alias(alias, store):
+    kind = pydantic.create_model("Risk", risk=(int, pydantic.Field(**{alias: "riskLevel"})))
+    [key] = kind.model_json_schema()["properties"]
+    runner = Runner(scripted(json.dumps({key: 3}), output_type=kind), store=store)
+    result = await runner.run("Go")
+    assert result.output.risk == (await runner.get(result.run_id)).output.risk == 3
 
 
 async def test_json_that_was_cut_off_is_no_answer_even_if_it_parses():

@@ -114,3 +114,9 @@ def test_attached_files_reach_the_model_and_a_missing_one_is_bad_usage(bide, ser
     assert (text["text"], image["image_url"]["url"]) == ("What is it?", "data:image/png;base64,iVBORw0KGgo=")
     done = bide("run", "team.py", "What is it?", "--attach", "gone.png")
     assert done.status == 2 and "'gone.png' can't be read" in done.err
+
+
+def test_an_attached_url_can_be_given_a_type(bide, server):
+    server.add("A photo.")
+    assert bide("run", "team.py", "What?", "--attach", "image/png=https://example.com/photo?id=1").status == 0
+    assert server.requests[0].messages[-1]["content"][1]["image_url"]["url"] == "https://example.com/photo?id=1"

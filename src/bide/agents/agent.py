@@ -109,7 +109,8 @@ class Agent(BaseAgent[T_co]):
             scope.safe_point("after_tools")
             turn = await scope.child("model", "model").run(dialogue.ask, TURN)
             dialogue.take(turn)
-            if (tool_calls := turn.reply.tool_calls) and not dialogue.last_turn:
+            tool_calls = turn.reply.tool_calls
+            if tool_calls and (not dialogue.last_turn or all(call.name == ANSWER_TOOL for call in tool_calls)):
                 scope.safe_point("after_model")
                 outcomes = await calls.run(tool_calls, cut_off=turn.reply.finish_reason == "length")
                 if self._output and (unanswered := _without_hasty_answer(tool_calls, outcomes)):

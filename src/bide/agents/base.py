@@ -1,6 +1,7 @@
 """What all agents have in common, and where each sits in its tree."""
 
 import inspect
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -97,7 +98,9 @@ class BaseAgent(Generic[T_co]):
         """Check an input that is meant for this agent, before anything is stored."""
         name = f"The input of {self.name!r}"
         items = list(value) if isinstance(value, list | tuple) else [value]
-        if any(isinstance(item, Block) for item in items):
+        # A model would read a path's name or base64, and never see the file.
+        files = (bytes, bytearray, os.PathLike) if self._takes in (Any, str) else ()
+        if any(isinstance(item, (Block, *files)) for item in items):
             items = [Message.user(*items)]
         if items and all(isinstance(item, Message) for item in items):
             self._check_takes_messages()

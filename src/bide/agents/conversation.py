@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterable
 from msgspec.structs import replace
 
 from bide.agents.prompts import Prompts
-from bide.messages import Message, ServerToolCall, ToolCall, ToolResult
+from bide.messages import Message, ServerToolCall, Text, ToolCall, ToolResult
 from bide.values import encode
 
 TRANSFER_TOOL = "transfer_to_agent"
 ANSWER_TOOL = "set_model_response"
+_KEPT_OF_TOO_LONG = 500
 AsContext = Callable[[Message], Message | None]
 
 
@@ -103,6 +104,25 @@ def capped(message: Message, limit: int, prompts: Prompts) -> Message:
         return message
     text = result.text[:limit] + prompts.result_cut.format(kept=limit, size=len(result.text))
     return replace(message, content=(replace(result, text=text),))
+
+
+def without_unsendable(messages: list[Message], prompts: Prompts, too_long: bool) -> list[Message]:
+    """What follows the last reply was refused, and must not make every later request of the session fail too."""
+    sent = max((index + 1 for index, message in enumerate(messages) if message.role == "assistant"), default=0)
+    kept = messages[:sent]
+    for message in messages[sent:]:
+        notes = [prompts.left_out.format(what=each.label) for each in message.media]
+        if too_long and len(text := message.text) > _KEPT_OF_TOO_LONG:
+            text = text[:_KEPT_OF_TOO_LONG] + prompts.left_out.format(what="…")
+        elif notes:
+            text = message.text
+        else:
+            kept.append(message)
+            continue
+        text = "\n".join(filter(None, [text, *notes]))
+        results = [replace(result, text=text, media=()) for result in message.tool_results]
+        kept.append(replace(message, content=tuple(results or [Text(text)])))
+    return kept
 
 
 def as_context(message: Message, prompts: Prompts) -> Message | None:

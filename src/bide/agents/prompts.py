@@ -29,6 +29,7 @@ class Prompts(NamedTuple):
     not_run: str
     interrupted: str
     result_cut: str
+    left_out: str
     transfer_tool: str
     transfer_targets: str
     transferred: str
@@ -60,6 +61,7 @@ PROMPTS: dict[str, Prompts] = {
         not_run="The conversation was interrupted, so this call was cancelled and not run.",
         interrupted="This call was interrupted before it finished. It may or may not have taken effect.",
         result_cut="\n[This result was cut: these are the first {kept} of its {size} characters.]",
+        left_out="{what} (left out, since a model could not take it)",
         transfer_tool="Hand the conversation to another agent.",
         transfer_targets="If one of these agents suits the request better, call `transfer_to_agent` with its name:",
         transferred="Transferred to {agent}.",
@@ -89,6 +91,7 @@ PROMPTS: dict[str, Prompts] = {
         not_run="对话被中断，此调用已取消，未执行。",
         interrupted="此调用在完成前被中断，可能已生效，也可能未生效。",
         result_cut="\n[结果已截断：共 {size} 个字符，以上为前 {kept} 个。]",
+        left_out="{what}（模型无法接收，已略去）",
         transfer_tool="把对话转交给另一个智能体。",
         transfer_targets="如果以下某个智能体更适合处理该请求，请用它的名称调用 `transfer_to_agent`：",
         transferred="已转交给 {agent}。",

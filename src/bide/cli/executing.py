@@ -3,6 +3,8 @@
 import contextlib
 import json
 import secrets
+import os
+import re
 import sys
 from collections.abc import Iterator
 from functools import partial
@@ -29,7 +31,7 @@ _state = click.option(
 @command
 @click.argument("target")
 @click.argument("prompt", required=False)
-@click.option("--attach", metavar="FILE", multiple=True, help="An image or other file, or its URL. Repeatable.")
+@click.option("--attach", metavar="FILE", multiple=True, help="A path or URL, or TYPE=URL. Repeatable.")
 @click.option("--run-id", metavar="ID", help="Name the run. An id that exists is refused.")
 @_session
 @_user
@@ -50,7 +52,7 @@ def run(call: Invocation, target: str, prompt: str | None, attach: tuple[str, ..
     Exit status: 0 completed, 3 paused, 130 cancelled, 1 failed, 2 bad usage.
     """
     try:
-        files = [File.from_url(source) if "://" in source else File.from_path(source) for source in attach]
+        files = [_attachment(source) for source in attach]
     except UsageError as error:
         raise click.BadParameter(str(error), param_hint="--attach") from None
     driver = Driver(call, target)
@@ -58,6 +60,12 @@ def run(call: Invocation, target: str, prompt: str | None, attach: tuple[str, ..
         is_piped = sys.stdin and not sys.stdin.isatty()
         prompt = _decoded(sys.stdin.buffer.read()) if is_piped else call.screen.read("> ") if call.can_ask else None
     return driver.start([*filter(None, [prompt]), *files] if files else prompt or None, **options)
+
+
+def _attachment(source: str) -> File:
+    typed = re.fullmatch(r"((?:image|audio|video|text|application)/[\w.+-]+(?:; ?charset=[\w-]+)?)=(.+)", source)
+    media_type, source = typed.groups() if typed and not os.path.exists(source) else ("", source)
+    return (File.from_url if "://" in source else File.from_path)(source, media_type)
 
 
 @command

@@ -7,7 +7,7 @@ from typing import Any, Generic
 import msgspec
 from msgspec import Raw, Struct
 
-from bide.agents import history
+from bide.agents import conversation, history
 from bide.agents.base import BaseAgent, Seat, T_co
 from bide.agents.live import agent_path
 from bide.agents.payloads import AGENT_OUTCOME, CALL, INPUT, TURN
@@ -16,7 +16,7 @@ from bide.engine.journal import Journal, Question
 from bide.engine.records import NULL, Ended, Failed, Failure, Kept, Record, Wrote
 from bide.engine.repeats import shortened
 from bide.engine.versions import Versions, is_shared
-from bide.errors import ModelError, StoreError
+from bide.errors import ContextOverflow, ModelError, StoreError, UnsupportedContent
 from bide.events import FINISHED, Status
 from bide.interrupts import Interrupt
 from bide.messages import Message, Usage
@@ -55,7 +55,26 @@ def journal_of(run: StoredRun, state: dict[str, bytes] | None = None) -> Journal
 def messages_of(journal: Journal, prompts: Prompts | None = None) -> list[Message]:
     if isinstance(first := journal.records[0], Kept):
         return _decode_messages(first.messages)
-    return history.collect(journal.root, list(INPUT.load(journal.opened.input).as_messages()), prompts)
+    messages = history.collect(journal.root, list(INPUT.load(journal.opened.input).as_messages()), prompts)
+    if prompts and (refusal := _last_refusal(journal)):
+        return conversation.without_unsendable(messages, prompts, too_long=_is(refusal, ContextOverflow))
+    return messages
+
+
+def _last_refusal(journal: Journal) -> Failure | None:
+    """The error of a run that ended on a request whose content its model would not take."""
+    for record in reversed(journal.records):
+        if isinstance(record, Ended | Failed) and journal.steps[record.step].kind == "model":
+            if isinstance(record, Ended):
+                break
+            status = decode(record.failure.attributes.get("status", NULL))
+            refused = status in (400, 413, 415, 422) or _is(record.failure, UnsupportedContent, ContextOverflow)
+            return record.failure if refused else None
+    return None
+
+
+def _is(failure: Failure, *kinds: type) -> bool:
+    return any((kind.__module__, kind.__name__) in failure.types for kind in kinds)
 
 
 def session_writes(journal: Journal) -> Iterable[Wrote]:
@@ -145,8 +164,7 @@ def _usage_of(journal: Journal) -> Usage:
 
 def billed_for(failure: Failure) -> Usage:
     """The tokens of a model call that failed."""
-    is_model_error = (ModelError.__module__, ModelError.__name__) in failure.types
-    return Usage(**decode(failure.attributes.get("tokens", b"{}"))) if is_model_error else Usage()
+    return Usage(**decode(failure.attributes.get("tokens", b"{}"))) if _is(failure, ModelError) else Usage()
 
 
 def interrupt_of(question: Question) -> Interrupt:
