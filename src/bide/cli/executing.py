@@ -2,9 +2,9 @@
 
 import contextlib
 import json
-import secrets
 import os
 import re
+import secrets
 import sys
 from collections.abc import Iterator
 from functools import partial
