@@ -9,10 +9,9 @@ from typing import Any, ClassVar, Literal, Self
 from urllib.parse import unquote, unquote_to_bytes, urlsplit
 
 import msgspec
-from msgspec import Struct
 
 from bide.errors import UnstorableValue, UsageError
-from bide.values import MAX_DEPTH, check_plain, scrub
+from bide.values import MAX_DEPTH, Annotatable, check_plain, scrub
 
 MAX_MEDIA_BYTES = 100 * 2**20
 MediaKind = Literal["image", "audio", "video", "file"]
@@ -26,7 +25,7 @@ _UNKNOWN = "application/octet-stream"
 _decode_arguments = msgspec.json.Decoder(dict[str, Any]).decode
 
 
-class _Block(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True, tag_field="type"):
+class _Block(Annotatable, frozen=True, omit_defaults=True, repr_omit_defaults=True, tag_field="type"):
     pass
 
 
@@ -60,7 +59,7 @@ class ToolCall(_Signed, frozen=True, tag="tool_call"):
     """A model's request to run a tool. If its arguments were no JSON object, `malformed` has what it wrote."""
 
     name: str
-    arguments: dict[str, Any] = {}
+    arguments: dict[str, Any] = msgspec.field(default_factory=dict)
     id: str = ""
     malformed: str | None = None
 
@@ -80,7 +79,7 @@ class ServerToolCall(_Signed, frozen=True, tag="server_tool_call"):
     """A call that the provider ran itself, such as a web search. It is never run here."""
 
     name: str
-    arguments: dict[str, Any] = {}
+    arguments: dict[str, Any] = msgspec.field(default_factory=dict)
     id: str = ""
 
 

@@ -125,8 +125,7 @@ class Context(Generic[D]):
 
         With `on_error="collect"`, an item that fails has its exception in place of its result.
         """
-        if concurrency < 1 or on_error not in ("raise", "collect"):
-            raise UsageError("ctx.map needs a concurrency of 1 or more, and an on_error of 'raise' or 'collect'.")
+        steps.check_map(concurrency, on_error)
         return steps.map_items(
             self._line(),
             lambda scope, item: fn(Context(scope, self._visit, self.call_id), item),

@@ -88,6 +88,36 @@ class TooManyTransfers(BideError):
     """Agents kept handing the conversation to each other."""
 
 
+class InvalidGraph(UsageError):
+    """A graph's wiring or types are wrong. It is raised before anything runs."""
+
+
+class InvalidInput(BideError, ValueError):
+    """What reached a node can't be made into its input. It is never retried."""
+
+
+class InvalidRoute(BideError):
+    """A branch picked something that is none of its targets."""
+
+
+class NoOutput(BideError):
+    """A graph ended with no value at `END`."""
+
+
+class TooManySteps(BideError):
+    """A cycle needed more passes than its graph's `max_steps`."""
+
+
+class NodeTimeout(BideError, TimeoutError):
+    """A node that is safe to run again took longer than its `timeout`."""
+
+
+class StreamBroken(BideError):
+    """A node was retried after some of its chunks had been handed over. `output` is the graph's whole output."""
+
+    output: object
+
+
 class ToolError(BideError):
     """Raise this in a tool to give the model the whole message as an error result."""
 
@@ -101,7 +131,7 @@ class StateConflict(OutcomeUnknown):
 
 
 class Rejected(BideError):
-    """A person answered a step's unknown outcome with `Reject`."""
+    """A person answered a step's unknown outcome, or a pause at a node, with `Reject`."""
 
 
 class ModelError(BideError):

@@ -14,7 +14,7 @@ FINISHED: tuple[Status, ...] = ("completed", "abandoned")
 
 
 class _Event(Struct, frozen=True, kw_only=True, tag_field="type"):
-    """`path` names the agents from the root down to `agent`. `address` names the step, and survives a resume."""
+    """`path` names the agents and nodes from the root down. `address` names the step, and survives a resume."""
 
     run_id: str = ""
     agent: str = ""
@@ -53,8 +53,16 @@ class ToolDelta(_Event, frozen=True, tag="tool_delta"):
     name: str = ""
 
 
+class NodeDelta(_Event, frozen=True, tag="node_delta"):
+    """A chunk from a streaming function in a graph: its text, or else its JSON."""
+
+    type: ClassVar[Literal["node_delta"]] = "node_delta"
+    text: str
+    name: str = ""
+
+
 class Retry(_Event, frozen=True, tag="retry"):
-    """Attempt number `attempt` of a model call failed, and its deltas are void. The next starts in `delay` s."""
+    """Attempt number `attempt` of a model call or node failed, so its deltas are void. The next is in `delay` s."""
 
     type: ClassVar[Literal["retry"]] = "retry"
     error: str
@@ -144,6 +152,26 @@ class StepEnd(_Stored, frozen=True, tag="step_end"):
     error: str | None = None
 
 
+class NodeStart(_Stored, frozen=True, tag="node_start"):
+    """`kind` is such as `"function"` or `"model"`. Each item of a map has events too, with its index in `item`."""
+
+    type: ClassVar[Literal["node_start"]] = "node_start"
+    name: str
+    kind: str
+    item: int | None = None
+
+
+class NodeEnd(_Stored, frozen=True, tag="node_end"):
+    """An attempt that is retried has no end of its own."""
+
+    type: ClassVar[Literal["node_end"]] = "node_end"
+    name: str
+    kind: str
+    item: int | None = None
+    output: Any = None
+    error: str | None = None
+
+
 class StateChanged(_Stored, frozen=True, tag="state_changed"):
     """For an `append`, `value` is the list of new items."""
 
@@ -180,7 +208,7 @@ class Custom(_Stored, frozen=True, tag="custom"):
 
 
 ModelDelta = TextDelta | ReasoningDelta | ToolCallDelta | Retry
-LiveEvent = ModelDelta | ToolDelta
+LiveEvent = ModelDelta | ToolDelta | NodeDelta
 StoredEvent = (
     RunStart
     | RunEnd
@@ -193,6 +221,8 @@ StoredEvent = (
     | ToolEnd
     | StepStart
     | StepEnd
+    | NodeStart
+    | NodeEnd
     | StateChanged
     | Transfer
     | Interrupted

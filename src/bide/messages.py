@@ -1,6 +1,6 @@
 """Messages: what goes to a model and what comes back."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from msgspec import Struct
 
@@ -21,6 +21,7 @@ from bide.blocks import (
     Video,
 )
 from bide.errors import UsageError
+from bide.values import Annotatable
 
 __all__ = [
     "Audio",
@@ -61,7 +62,7 @@ class Usage(Struct, frozen=True, omit_defaults=True):
 
 
 # The instance dict lets a model keep its encoding of the message for later requests.
-class Message(Struct, frozen=True, omit_defaults=True, dict=True):
+class Message(Annotatable, frozen=True, omit_defaults=True, dict=True):
     """One turn of a conversation. A `tool` message holds one `ToolResult`.
 
     Attributes:
@@ -132,6 +133,15 @@ class Message(Struct, frozen=True, omit_defaults=True, dict=True):
         if self.finish_reason in _NO_ANSWER or self.tool_calls:
             return False
         return bool(self.text or self.media) or not any(isinstance(block, Reasoning) for block in self.content)
+
+
+def as_texts(value: Any) -> Any:
+    """The value with each message, also in a dict or list, replaced by its text."""
+    if type(value) is dict:
+        return {key: as_texts(item) for key, item in value.items()}
+    if type(value) is list:
+        return [as_texts(item) for item in value]
+    return value.text if isinstance(value, Message) else value
 
 
 def _block(item: str | Block) -> Block:

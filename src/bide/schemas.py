@@ -69,11 +69,14 @@ def _is_content(value: Any) -> bool:
 
 def as_object(schema: dict[str, Any], key: str) -> tuple[dict[str, Any], bool]:
     """A schema whose root is an object, as models need, and whether it had to be put under `key` for that."""
-    if "properties" in schema:
-        return schema, False
+    return (schema, False) if "properties" in schema else (wrapped(schema, key), True)
+
+
+def wrapped(schema: dict[str, Any], key: str) -> dict[str, Any]:
+    """The schema of an object that has a value of this schema under `key`."""
     inner = {name: value for name, value in schema.items() if name != "$defs"}
     definitions = {"$defs": schema["$defs"]} if "$defs" in schema else {}
-    return {"type": "object", "properties": {key: inner}, "required": [key], **definitions}, True
+    return {"type": "object", "properties": {key: inner}, "required": [key], **definitions}
 
 
 def validator_for(schema: dict[str, Any]) -> Any:

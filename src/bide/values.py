@@ -55,6 +55,10 @@ def check_plain(value: object, name: str) -> None:
         )
 
 
+def is_plain(value: object) -> bool:
+    return _first_flaw(value, 0) is None
+
+
 def _first_flaw(value: Any, depth: int) -> tuple[str, str] | None:
     kind = type(value)
     if kind is str:
@@ -167,6 +171,24 @@ class StructCodec:
 
     def schema(self) -> dict[str, Any]:
         return msgspec.json.schema(self._kind)
+
+
+class Annotatable(msgspec.Struct, frozen=True):
+    """A struct that pydantic can check and store inside another type, such as `list[Message]`."""
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> Any:
+        from pydantic_core import core_schema
+
+        def stored(value: Any, info: Any) -> Any:
+            # In a tool's result, media are taken out and not written as text.
+            return msgspec.to_builtins(value) if info.round_trip else value
+
+        return core_schema.no_info_plain_validator_function(
+            lambda value: value if isinstance(value, cls) else msgspec.convert(value, cls),
+            json_schema_input_schema=core_schema.dict_schema(),
+            serialization=core_schema.plain_serializer_function_ser_schema(stored, info_arg=True, when_used="json"),
+        )
 
 
 class _Typed:

@@ -99,7 +99,7 @@ async def test_bad_options_are_refused(options: dict) -> None:
         await ctx.map(run, [1], **options)
 
     async with Runner(custom(run), store="memory") as runner:
-        with pytest.raises(UsageError, match=r"ctx\.map needs"):
+        with pytest.raises(UsageError, match="A map needs"):
             await runner.run("go")
 
 

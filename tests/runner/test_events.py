@@ -8,6 +8,7 @@ from typing import get_args
 import pytest
 
 from bide import Context, Event, ModelError, Reject, Runner, RunNotFound, ToolCall, tool
+from bide.compose import Chain
 from bide.events import MessageEvent, Retry, TextDelta, ToolEnd, ToolStart, event_from_json
 from bide.messages import Reasoning, Usage
 from tests.support import events_of, scripted
@@ -96,6 +97,7 @@ async def test_the_live_events_of_all_stretches_are_the_stored_ones_and_none_com
 
 async def test_every_kind_of_event_goes_to_json_and_back():
     events = [*await whole_story(Runner(shop(), store="memory")), Retry("Overloaded", 1, 0.5, path=("shop",))]
+    events += await events_of(Runner(Chain("spell").append(lambda text: (yield from text)).compile()).run("ab"))
     assert {type(event) for event in events} == set(get_args(Event))
     for event in events:
         assert json.loads(event.to_json())["type"] == event.type

@@ -7,8 +7,8 @@ from msgspec.structs import replace
 from typing_extensions import TypeForm
 
 from bide.agents.base import BaseAgent, T_co
-from bide.agents.calls import Calls
-from bide.agents.conversation import ANSWER_TOOL, TRANSFER_TOOL, AsContext
+from bide.agents.calls import Calls, ToolErrors
+from bide.agents.conversation import ANSWER_TOOL, MAX_RESULT_CHARS, TRANSFER_TOOL, AsContext
 from bide.agents.dialogue import Dialogue
 from bide.agents.instructions import Instruction
 from bide.agents.output import OutputType
@@ -75,8 +75,8 @@ class Agent(BaseAgent[T_co]):
         max_corrections: int = 2,
         on_max_turns: Literal["raise", "answer"] = "raise",
         parallel_tools: bool = True,
-        tool_errors: Literal["type", "show", "raise"] = "type",
-        max_result_chars: int = 100_000,
+        tool_errors: ToolErrors = "type",
+        max_result_chars: int = MAX_RESULT_CHARS,
         settings: Settings | None = None,
     ) -> None:
         super().__init__(name, description, sub_agents)
@@ -90,7 +90,7 @@ class Agent(BaseAgent[T_co]):
             raise UsageError(f"The settings of {name!r} must be a bide.Settings, and its tools a list.")
         if output_key is not None:
             check_key(output_key, user_id="")
-        self.model, self.settings, self.tools = resolve_model(model), settings, _by_name(name, tools)
+        self.model, self.settings, self.tools = resolve_model(model), settings, tools_by_name(name, tools)
         self.instruction, self.global_instruction = instruction, global_instruction
         self.input_type, self.output_key, self.hand_over_to = input_type, output_key, hand_over_to
         self.include_history, self.as_context = include_history, as_context
@@ -103,7 +103,7 @@ class Agent(BaseAgent[T_co]):
 
     async def run(self, ctx: Context[Any], input: Any) -> Any:
         scope, dialogue = ctx._scope, Dialogue(self, ctx)
-        calls = Calls(self, ctx, dialogue.tools)
+        calls = Calls(ctx, dialogue.tools, self.tool_errors, self.parallel_tools)
         for number in range(1, self.max_turns + 1):
             dialogue.last_turn = number == self.max_turns and self.on_max_turns == "answer"
             scope.safe_point("after_tools")
@@ -143,11 +143,16 @@ class Agent(BaseAgent[T_co]):
                 f"doesn't fit: {describe(error)}. Make that tool return the type."
             ) from None
 
+    @property
+    def _gives(self) -> Any:
+        ends_early = self.sub_agents or (self.tools and not self._output)
+        return Any if ends_early else self.output_type or str
+
     def _load_input(self, input: Input) -> None:
         """The model reads the input in the history."""
 
 
-def _by_name(agent: str, tools: Sequence[Tool | Callable[..., Any]]) -> dict[str, Tool]:
+def tools_by_name(agent: str, tools: Sequence[Tool | Callable[..., Any]]) -> dict[str, Tool]:
     named: dict[str, Tool] = {}
     for given in tools:
         if isinstance(given, BaseAgent):

@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Generic
@@ -15,7 +15,8 @@ from bide.agents.conversation import with_call_ids
 from bide.agents.instructions import Instruction
 from bide.agents.payloads import Input
 from bide.context import Context
-from bide.errors import UsageError
+from bide.engine.journal import Step
+from bide.errors import ReplayMismatch, UsageError
 from bide.functions import annotation_of
 from bide.messages import Block, Message
 from bide.schemas import to_json
@@ -76,15 +77,40 @@ class BaseAgent(Generic[T_co]):
                 raise UsageError(f"{agent.name!r} hands over to {agent.hand_over_to!r}, which is not in its tree.")
 
     def _everyone(self) -> "Iterator[BaseAgent]":
-        """The agents of its tree, and those that they have as tools."""
+        """The agents of its tree, and those that they have as tools or in nodes."""
         for agent in self._tree.values():
             yield agent
             for tool in getattr(agent, "tools", {}).values() if agent._transfers else ():
                 yield from tool._agent._everyone() if tool._agent else ()
+            for inner in agent._in_nodes():
+                yield from inner._everyone()
+
+    def _in_nodes(self) -> "Iterable[BaseAgent]":
+        """The agents that its nodes run, if it is a graph."""
+        return ()
+
+    def _node_paths(self) -> Iterable[str]:
+        return ()
+
+    def _check_node(self, step: Step) -> None:
+        """Raise if an unfinished run can't go on with this step of its own."""
+        raise missing(f"the node {step.name!r}", self.name)
+
+    def _codec_of_shape(self, shape: Any) -> Codec:
+        return PLAIN
+
+    def _types(self) -> list[Any]:
+        """The annotations of all that it may take or give."""
+        return [self._takes, getattr(self, "output_type", self._gives)]
+
+    @property
+    def _gives(self) -> Any:
+        """The type of its output."""
+        return annotation_of(self.run, "return")
 
     @cached_property
     def _output_codec(self) -> Codec:
-        return codec_for(annotation_of(self.run, "return"))
+        return codec_for(self._gives)
 
     @cached_property
     def _takes(self) -> Any:
@@ -135,6 +161,13 @@ class BaseAgent(Generic[T_co]):
         return UsageError(f"The input of {self.name!r} doesn't fit {wanted}: {problem}")
 
 
+def missing(what: str, owner: str) -> ReplayMismatch:
+    return ReplayMismatch(
+        f"The run needs {what}, which {owner!r} no longer has. Put it back under that name "
+        "until the run has ended, or abandon the run."
+    )
+
+
 @dataclass(frozen=True, slots=True)
 class Seat:
     """An agent's place in a tree. Agents don't know their parents, so that one can be part of several trees."""
@@ -169,10 +202,11 @@ class Seat:
         return seat
 
     def codec_of(self, source: Any) -> Codec:
-        if not isinstance(source, str):
+        if isinstance(source, dict):
             return _Outputs({key: self.codec_of(part) for key, part in source.items()})
-        seat = self.find(source)
-        return seat.agent._output_codec if seat else PLAIN
+        if not (seat := self.find(source if isinstance(source, str) else source[0])):
+            return PLAIN
+        return seat.agent._output_codec if isinstance(source, str) else seat.agent._codec_of_shape(source[1])
 
 
 class _Outputs:

@@ -4,7 +4,7 @@ import inspect
 import logging
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, Literal
 
 from msgspec import Raw
 from msgspec.structs import replace
@@ -23,22 +23,21 @@ from bide.tools import Tool
 from bide.tools.base import predicate_of
 from bide.values import PLAIN, decode, describe, encode, scrub
 
-if TYPE_CHECKING:
-    from bide.agents.agent import Agent
-
 log = logging.getLogger("bide")
 _CONFIRM = "?confirm"
+ToolErrors = Literal["type", "show", "raise"]
 
 
 class Calls:
-    """Runs the calls of one agent's replies."""
+    """Runs the calls of one model's replies. If `errors` is None, no model made the call, so every refusal raises."""
 
-    def __init__(self, agent: "Agent[Any]", ctx: Context[Any], tools: dict[str, Tool]) -> None:
-        self._agent, self._scope, self._visit, self._tools = agent, ctx._scope, ctx._visit, tools
+    def __init__(self, ctx: Context[Any], tools: dict[str, Tool], errors: ToolErrors | None, parallel: bool) -> None:
+        self._scope, self._visit, self._tools = ctx._scope, ctx._visit, tools
+        self._errors, self._parallel = errors, parallel
         self._prompts: Prompts = ctx._execution.environment.prompts
 
     async def run(self, calls: list[ToolCall], cut_off: bool) -> list[CallOutcome]:
-        if len(calls) > 1 and self._agent.parallel_tools:
+        if len(calls) > 1 and self._parallel:
             started = [
                 partial(self._start(call).run, partial(self._call, call, cut_off), CALL_OUTCOME) for call in calls
             ]
@@ -59,17 +58,19 @@ class Calls:
             return _refusal(prompts.reply_cut_off)
         attempt = _Call(tool, call, Context(scope, self._visit, call.id), prompts)
         try:
-            outcome = await attempt.run()
+            outcome = await attempt.run(hides_errors=self._errors == "type")
         except ToolError as error:
             outcome = _refusal(scrub(str(error)))
         except Exception as error:
             # An agent inside a tool fails the run, which can then be resumed inside it with nothing repeated.
-            if self._agent.tool_errors == "raise" or (tool._replayed and scope.step.children):
+            if self._errors in ("raise", None) or (tool._replayed and scope.step.children):
                 raise
-            log.warning("Tool %r of agent %r failed", call.name, self._agent.name, exc_info=error)
+            log.warning("Tool %r of agent %r failed", call.name, self._visit.seat.agent.name, exc_info=error)
             whole = str(failures.store(error))
-            shown = whole if self._agent.tool_errors == "show" else type(error).__name__
+            shown = whole if self._errors == "show" else type(error).__name__
             outcome = _refusal(prompts.tool_failed.format(error=shown), whole)
+        if outcome.is_error and self._errors is None:
+            raise (ToolError if outcome.error else Rejected)(decode(outcome.value))
         return replace(outcome, note=attempt.note) if attempt.note else outcome
 
 
@@ -84,7 +85,7 @@ class _Call:
         self._tool, self._invoker, self._call = tool, tool.prepare(), call
         self._ctx, self._scope, self._prompts = ctx, ctx._scope, prompts
 
-    async def run(self) -> CallOutcome:
+    async def run(self, hides_errors: bool) -> CallOutcome:
         tool, scope, prompts = self._tool, self._scope, self._prompts
         step, parameters = scope.step, self._invoker.parameters
         scope.args = decode(step.pinned_args) or self._call.arguments
@@ -115,7 +116,8 @@ class _Call:
         if tool._replayed:
             return self._outcome(await scope.settle(invocation.result()), invocation.media)
         pinned = Raw(encode(scope.args)) if parameters.vary and not asks else NULL
-        return self._outcome(await questions.attempt(scope, invocation.effect, PLAIN, pinned), invocation.media)
+        result = await questions.attempt(scope, partial(invocation.effect, hides_errors), PLAIN, pinned)
+        return self._outcome(result, invocation.media)
 
     def _hint(self) -> str:
         summary = self._tool.description.partition("\n")[0]

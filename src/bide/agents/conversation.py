@@ -12,6 +12,7 @@ from bide.values import encode
 
 TRANSFER_TOOL = "transfer_to_agent"
 ANSWER_TOOL = "set_model_response"
+MAX_RESULT_CHARS = 100_000
 _KEPT_OF_TOO_LONG = 500
 AsContext = Callable[[Message], Message | None]
 

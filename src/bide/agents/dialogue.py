@@ -1,7 +1,6 @@
 """An agent's requests to its model, and what it makes of each reply."""
 
 from collections.abc import Iterator
-from contextlib import aclosing
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
@@ -15,8 +14,8 @@ from bide.agents.visit import Environment
 from bide.context import Context
 from bide.engine.scope import Scope
 from bide.errors import InvalidOutput, UsageError
-from bide.messages import Message, ToolCall
-from bide.models.base import OutputMode, Request, Response, RunMemory, output_mode_of, respond
+from bide.messages import Message
+from bide.models.base import OutputMode, Request, RunMemory, output_mode_of
 from bide.models.settings import NO_SETTINGS
 from bide.tools import exit_loop
 
@@ -40,7 +39,7 @@ class Dialogue:
         self._environment: Environment = ctx._scope.execution.environment
         prompts = self._environment.prompts
         self._prompts: Prompts = prompts
-        self._settings = self._environment.settings_for(agent.name, agent.settings or NO_SETTINGS)
+        self._settings = self._environment.settings_for(ctx._scope.step, agent.settings or NO_SETTINGS)
         self.tools = agent.tools
         self._instructions = [self._environment.global_instruction, agent.instruction]
         self._additions: list[str] = []
@@ -117,15 +116,9 @@ class Dialogue:
         await scope.execution.commit()
         system = self._system if self._system is not None else await self._system_message(scope)
         before = [replace(Message.user(self.note), author=self._agent.name)] if self.note else []
-        announce = announcer(scope)
-        async with aclosing(respond(self._agent.model, self._request(system + self._messages + before))) as responding:
-            async for item in responding:
-                if isinstance(item, Response):
-                    response = item
-                else:
-                    for delta in item:
-                        announce(delta)
-        reply = self._with_call_ids(response.reply)
+        request = self._request(system + self._messages + before)
+        response = await replies.receive(self._agent.model, request, announcer(scope))
+        reply = replies.signed(response.reply, self._agent.name, self._call_ids)
         if response.kept:
             before += conversation.paired([replace(each, author=reply.author) for each in response.kept], self._prompts)
         return Turn(reply, tuple(before), self._correction(reply))
@@ -167,16 +160,6 @@ class Dialogue:
         if all(map(instructions.is_fixed, self._instructions)):
             self._system = system
         return system
-
-    def _with_call_ids(self, reply: Message) -> Message:
-        """Give each call an id of its own."""
-        content = list(reply.content)
-        for index, block in enumerate(content):
-            if type(block) is ToolCall:
-                if not block.id or block.id in self._call_ids:
-                    content[index] = block = replace(block, id=conversation.new_call_id())
-                self._call_ids.add(block.id)
-        return replace(reply, content=tuple(content), author=self._agent.name)
 
     def _correction(self, reply: Message) -> str:
         """What the model must be told of this reply. Past the limit the call fails, so a resume makes it again."""

@@ -9,12 +9,12 @@ from bide.agents.payloads import AGENT_OUTCOME, CALL, CALL_OUTCOME, ENTRY, TURN
 from bide.agents.prompts import Prompts
 from bide.engine.journal import Step
 from bide.messages import Message, Text, ToolCall
-from bide.values import as_text
 
 
 def collect(step: Step, into: list[Message], prompts: Prompts | None = None) -> list[Message]:
-    """Add the messages of a step and its children, in the order of their calls. What a tool runs stays inside it.
+    """Add the messages of a step and its children, in the order of their calls.
 
+    What a tool runs stays inside it, and so does what a node runs, unless that was given the history.
     With `prompts`, a call that was cut off gets a result that says so.
     """
     if step.kind == "model":
@@ -28,12 +28,20 @@ def collect(step: Step, into: list[Message], prompts: Prompts | None = None) -> 
             into.append(step.result(CALL_OUTCOME).as_message(call, author))
         elif prompts and (step.attempts or step.children):
             into.append(Message.tool(call, prompts.interrupted, is_error=True, author=author))
+    elif step.kind == "node":
+        for child in step.children.values():
+            if child.kind == "node" or (child.kind == "agent" and ENTRY.load(child.started.input).with_history):
+                collect(child, into, prompts)
     else:
         into += _own_input(step)
+        before = len(into)
         for child in step.children.values():
             collect(child, into, prompts)
         if step.kind == "agent" and step.output is not None and (outcome := step.result(AGENT_OUTCOME)).spoken:
-            into.append(Message("assistant", (Text(as_text(outcome.output)),), author=step.name))
+            text = outcome.text
+            # A graph's output may be what an agent in it has just said.
+            if not (len(into) > before and into[-1].role == "assistant" and into[-1].text == text):
+                into.append(Message("assistant", (Text(text),), author=step.name))
     return into
 
 
@@ -42,8 +50,10 @@ def visible_to(agent: Step, before_run: Sequence[Message], prompts: Prompts, lat
 
     With `latest`, only the end is wanted, so each level is read back no further than to another agent's words.
     """
-    messages, in_tool = list(before_run), False
-    for step in agent.lineage():
+    lineage = agent.lineage()
+    apart = _last_set_apart(lineage)
+    messages = list(before_run if apart < 0 else _own_input(lineage[apart]))
+    for step in lineage[apart + 1 :]:
         assert step.parent
         parts = []
         for sibling in reversed(step.parent.children.values()) if step.kind != "item" else ():
@@ -56,14 +66,20 @@ def visible_to(agent: Step, before_run: Sequence[Message], prompts: Prompts, lat
                 ):
                     break
         messages += chain.from_iterable(reversed(parts))
-        if step.kind == "tool":
+        if step.kind == "tool" and step.parent.kind != "node":
             messages = _without_open_calls(messages)
-        own_input = _own_input(step)
-        if in_tool and own_input and not ENTRY.load(step.started.input).with_history:
-            messages = []
-        messages += own_input
-        in_tool = step.kind == "tool" or (in_tool and step.kind != "agent")
+        messages += _own_input(step)
     return messages
+
+
+def _last_set_apart(lineage: list[Step]) -> int:
+    """The place of the last agent that a tool or node gave an input and no history, or -1."""
+    apart, enclosed = -1, False
+    for index, step in enumerate(lineage):
+        if enclosed and step.kind == "agent" and (entry := ENTRY.load(step.started.input)).input:
+            apart = apart if entry.with_history else index
+        enclosed = step.kind in ("tool", "node") or (enclosed and step.kind != "agent")
+    return apart
 
 
 def _speaks_to(agent: Step, message: Message) -> bool:

@@ -1,8 +1,6 @@
 """Executing a tool's function: sync or async, streaming or not, within its timeout."""
 
-import asyncio
 import inspect
-import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +8,7 @@ from msgspec import Raw
 
 from bide.agents.live import announcer
 from bide.context import Context
+from bide.engine.deadline import Deadline
 from bide.errors import OutcomeUnknown, ToolError, UnstorableValue
 from bide.events import ToolDelta
 from bide.functions import in_thread, resolved
@@ -20,43 +19,32 @@ from bide.values import as_text, decode
 
 
 class Invocation:
-    _deadline: asyncio.Timeout | None = None
-
     def __init__(self, tool: Tool, call: ToolCall, values: dict[str, Any], ctx: Context[Any]) -> None:
         self._tool, self._invoker, self._call, self._values = tool, tool.prepare(), call, values
         self._ctx, self._scope = ctx, ctx._scope
+        self._deadline = None if tool.timeout is None else Deadline(self._scope, tool.timeout)
         self.media: list[Media] = []  # What its result holds beside text.
 
-    async def effect(self) -> bytes:
+    async def effect(self, hides_errors: bool) -> bytes:
         """The result, or `OutcomeUnknown` if the tool was stopped where its effect may have happened."""
-        tool = self._tool
+        tool, deadline = self._tool, self._deadline
         try:
-            return await (self.result() if tool.timeout is None else self._result_within(tool.timeout))
+            return await (deadline.run(self.result(), tool.idempotent, self._timed_out) if deadline else self.result())
         except UnstorableValue as error:
             # bide itself stopped it, perhaps just after it had paid. A model that hears "failed" would try again.
-            if tool.idempotent or getattr(self._ctx.agent, "tool_errors", None) != "type":
+            if tool.idempotent or not hides_errors:
                 raise
             raise OutcomeUnknown(f"{tool.name} stopped midway, so it may have taken effect. {error}") from error
 
-    async def _result_within(self, seconds: float) -> bytes:
-        try:
-            async with asyncio.timeout(seconds) as self._deadline:
-                return await self.result()
-        except Exception:  # Whatever its clean-up raises, it has timed out.
-            if not (self._deadline and self._deadline.expired()):
-                raise
-        if self._tool.idempotent and not any(self._scope.step.doubts_below()):
-            raise ToolError(self._scope.execution.environment.prompts.timed_out.format(seconds=seconds))
-        raise OutcomeUnknown(
-            f"{self._tool.name} timed out after {seconds:g} s. It may have taken effect, or still do so."
-        )
+    def _timed_out(self) -> ToolError:
+        return ToolError(self._scope.execution.environment.prompts.timed_out.format(seconds=self._tool.timeout))
 
     async def result(self) -> bytes:
         """Call the function, and return its result as JSON."""
         if self._invoker.is_async:
             result = self._invoker.call(self._tool, self._values, self._ctx)
         else:
-            result = await in_thread(self._call_sync, self._abandon)
+            result = await in_thread(self._call_sync, self._deadline.abandon if self._deadline else None)
         if not inspect.isasyncgen(result):
             result = await resolved(result)
             return result_json(list(result) if isinstance(result, Iterator) else result, self.media)
@@ -81,13 +69,6 @@ class Invocation:
 
     def _delta(self, chunk: Raw) -> ToolDelta:
         return ToolDelta(as_text(chunk), self._call.id, self._call.name)
-
-    def _abandon(self, thread: threading.Thread) -> bool:
-        """A call that timed out may never return, so only closing the runner waits for its thread."""
-        expired = bool(self._deadline and self._deadline.expired())
-        if expired:
-            self._scope.execution.abandoned_threads.append(thread)
-        return expired
 
 
 def _joined(chunks: list[Raw]) -> Any:

@@ -1,4 +1,4 @@
-"""What agents, model calls and tool calls store as their steps' inputs and outputs."""
+"""What agents, model calls, tool calls and nodes store as their steps' inputs and outputs."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,10 +12,11 @@ from bide.values import StructCodec, as_text, decode
 
 
 class Input(Struct, frozen=True, omit_defaults=True):
-    """Messages, or else one JSON value, which a model reads as a user message."""
+    """Messages, or else one JSON value, which a model reads as a user message. `shape` is as in `Packed`."""
 
     value: Raw = NULL
     messages: tuple[Message, ...] = ()
+    shape: Any = None
 
     def as_messages(self) -> tuple[Message, ...]:
         return self.messages if self.value == NULL else (Message.user(as_text(self.value)),)
@@ -41,8 +42,8 @@ class Entry(Struct, frozen=True, omit_defaults=True):
     route: tuple[str, ...] = ()
 
 
-Source = str | Mapping[str, Any]
-"""The agent whose type an output has or, for a dict of outputs, a `Source` for each key."""
+Source = str | Mapping[str, Any] | tuple[str, Any]
+"""The agent whose type an output has; for a dict of outputs, a `Source` for each key; or a graph and a shape."""
 
 
 class AgentOutcome(Struct, frozen=True, omit_defaults=True):
@@ -53,6 +54,26 @@ class AgentOutcome(Struct, frozen=True, omit_defaults=True):
     spoken: bool = False
     exit: bool = False
     break_loop: bool = False
+
+    @property
+    def text(self) -> str:
+        """The output as a model reads it."""
+        is_message = isinstance(self.source, tuple) and self.source[1] == Message.__name__
+        return MESSAGE.load(self.output).text if is_message else as_text(self.output)
+
+
+class NodeEntry(Struct, frozen=True, array_like=True, omit_defaults=True):
+    """What a node is, such as `"function"`, and its index if it is an item of a map."""
+
+    kind: str
+    item: int | None = None
+
+
+class Packed(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
+    """A value that passes between nodes. `shape` says which parts of it were more than plain JSON."""
+
+    json: Raw
+    shape: Any = None
 
 
 class Turn(Struct, frozen=True, array_like=True, omit_defaults=True):
@@ -83,3 +104,4 @@ class CallOutcome(Struct, frozen=True, omit_defaults=True):
 
 INPUT, ENTRY, AGENT_OUTCOME = StructCodec(Input), StructCodec(Entry), StructCodec(AgentOutcome)
 TURN, CALL, CALL_OUTCOME = StructCodec(Turn), StructCodec(ToolCall), StructCodec(CallOutcome)
+NODE_ENTRY, PACKED, MESSAGE = StructCodec(NodeEntry), StructCodec(Packed), StructCodec(Message)

@@ -1,9 +1,15 @@
-"""Judging a model's reply before it is stored."""
+"""Receiving a model's reply, and judging it before it is stored."""
 
-from msgspec.structs import asdict
+from collections.abc import Callable
+from contextlib import aclosing
 
+from msgspec.structs import asdict, replace
+
+from bide.agents.conversation import new_call_id
 from bide.errors import ContextOverflow, IncompleteReply, ModelError
-from bide.messages import Message
+from bide.events import ModelDelta
+from bide.messages import Message, ToolCall
+from bide.models.base import Model, Request, Response, respond
 
 _INCOMPLETE = {
     "length": "was cut off at its token limit. Raise max_tokens in its settings, then resume",
@@ -13,6 +19,28 @@ _INCOMPLETE = {
     "error": "was given up by the provider. Resume to ask again",
     "malformed_call": "was again a tool call that the provider could not read. Resume to ask again",
 }
+
+
+async def receive(model: Model, request: Request, on_delta: Callable[[ModelDelta], None]) -> Response:
+    async with aclosing(respond(model, request)) as responding:
+        async for item in responding:
+            if isinstance(item, Response):
+                response = item
+            else:
+                for delta in item:
+                    on_delta(delta)
+    return response
+
+
+def signed(reply: Message, author: str, call_ids: set[str]) -> Message:
+    """Give the reply its author, and each call an id that is not in `call_ids`, which gains it."""
+    content = list(reply.content)
+    for index, block in enumerate(content):
+        if type(block) is ToolCall:
+            if not block.id or block.id in call_ids:
+                content[index] = block = replace(block, id=new_call_id())
+            call_ids.add(block.id)
+    return replace(reply, content=tuple(content), author=author)
 
 
 def check_whole(agent: str, reply: Message, may_correct: bool) -> None:

@@ -1,12 +1,12 @@
 """Fitting a stored run or session to today's tree of agents."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from bide.agents.base import BaseAgent, Seat
+from bide.agents.base import BaseAgent, Seat, missing
 from bide.agents.payloads import ENTRY
 from bide.engine.journal import Step
-from bide.errors import ReplayMismatch
 from bide.messages import Message
+from bide.tools import Tool
 
 
 def route_of_next_turn(root: BaseAgent, history: Sequence[Message]) -> tuple[str, ...]:
@@ -23,26 +23,33 @@ def route_of_next_turn(root: BaseAgent, history: Sequence[Message]) -> tuple[str
 
 
 def check_resumable(seat: Seat, step: Step) -> None:
-    """Raise if an agent's unfinished step refers to a declared agent or a tool that the code no longer has."""
+    """Raise if an agent's unfinished step refers to a declared agent, a node or a tool that the code no longer has."""
     agent = seat.agent
     for child in step.children.values():
         if child.kind == "agent":
             # Any other agent is known only once the code runs it, and is checked then.
             if ENTRY.load(child.started.input).declared:
                 _check_sub_agent(seat, child)
+        elif child.kind == "node" and not step.finished:
+            agent._check_node(child)
         elif child.finished or step.finished:
             continue
         elif child.kind != "tool":
             check_resumable(seat, child)
-        elif child.attempts or child.questions or child.children:
-            tool = getattr(agent, "tools", {}).get(child.name)
-            if tool is None:
-                raise _missing(f"the tool {child.name!r}", agent)
-            if child.children and not child.attempts and not tool._agent:
-                raise _missing(f"the agent {child.name!r} as a tool", agent)
-            for inner in child.children.values():
-                if tool._agent and not inner.finished:
-                    check_resumable(Seat(tool._agent), inner)
+        else:
+            check_call(child, getattr(agent, "tools", {}), agent.name)
+
+
+def check_call(call: Step, tools: Mapping[str, Tool], owner: str) -> None:
+    if not (call.attempts or call.questions or call.children):
+        return
+    if (tool := tools.get(call.name)) is None:
+        raise missing(f"the tool {call.name!r}", owner)
+    if call.children and not call.attempts and not tool._agent:
+        raise missing(f"the agent {call.name!r} as a tool", owner)
+    for inner in call.children.values():
+        if tool._agent and not inner.finished:
+            check_resumable(Seat(tool._agent), inner)
 
 
 def _check_sub_agent(seat: Seat, step: Step) -> None:
@@ -51,13 +58,6 @@ def _check_sub_agent(seat: Seat, step: Step) -> None:
     # An agent that has moved would run again at its new place, even if the workflow that it left has finished.
     moved = found and is_workflow and found.agent not in agent.sub_agents
     if moved or not (found or (step.parent and step.parent.finished)):
-        raise _missing(f"the agent {step.name!r}", agent)
+        raise missing(f"the agent {step.name!r}", agent.name)
     if found:
         check_resumable(found, step)
-
-
-def _missing(what: str, agent: BaseAgent) -> ReplayMismatch:
-    return ReplayMismatch(
-        f"The run needs {what}, which {agent.name!r} no longer has. Put it back under that name "
-        "until the run has ended, or abandon the run."
-    )

@@ -9,6 +9,7 @@ from msgspec import Raw
 
 from bide.agents.base import BaseAgent, Seat
 from bide.agents.instructions import Instruction
+from bide.agents.live import path_of
 from bide.agents.payloads import AGENT_OUTCOME, ENTRY, AgentOutcome, Entry, Input, Source
 from bide.agents.prompts import Prompts
 from bide.agents.routing import check_resumable
@@ -23,7 +24,7 @@ from bide.models.settings import Settings
 from bide.values import PLAIN, decode, digest
 
 MAX_TRANSFERS = 25
-AGENT_NOTE = "In agent"
+PLACE_NOTES = ("In agent", "In node")
 EVERY_AGENT = "*"
 
 
@@ -40,8 +41,24 @@ class Environment:
     settings: Mapping[str, Settings]  # The run's own, by agent or under EVERY_AGENT.
     models: RunMemory
 
-    def settings_for(self, agent: str, own: Settings) -> Settings:
-        return own | self.settings.get(EVERY_AGENT) | self.settings.get(agent)
+    def settings_for(self, step: Step, own: Settings) -> Settings:
+        """A key names the agent or node, or the end of its path. The longer key wins."""
+        if not self.settings:
+            return own
+        own |= self.settings.get(EVERY_AGENT)
+        for named in [step.parent, step] if step.parent and step.parent.kind == "node" else [step]:
+            if named is step or step.kind == "agent":
+                path = path_of(named)
+                for start in reversed(range(len(path))):
+                    own |= self.settings.get("/".join(path[start:]))
+        return own
+
+
+def note_place(error: Exception, step: Step) -> None:
+    """Say where an error arose, once."""
+    if not any(note.startswith(PLACE_NOTES) for note in getattr(error, "__notes__", ())):
+        name = step.name if step.kind == "agent" else "/".join(path_of(step))
+        error.add_note(f"{PLACE_NOTES[step.kind != 'agent']} {name!r}, at {step.address}.")
 
 
 class Output(NamedTuple):
@@ -84,8 +101,8 @@ class Visit:
         declared = self.seat.agent._tree.get(agent.name) is agent and not self.seat.agent._transfers
         seat = (self.seat.find(agent.name) if declared else None) or Seat(agent)
         own_input = None if input is None else agent._store_input(input)
-        # An agent that is itself the tool gets the model's recorded arguments, which can't have changed.
-        given = None if scope.step.kind == "tool" and not scope.step.attempts else input
+        # An agent that is itself the tool or the node goes on with the input that was recorded.
+        given = None if scope.step.kind in ("tool", "node") and not scope.step.attempts else input
         return Visit(self, scope, seat, Entry(own_input, declared, with_history=with_history), self.input, given)
 
     def run_child(self, scope: Scope, agent: BaseAgent, input: Any) -> Awaitable[Any]:
@@ -149,8 +166,7 @@ class Visit:
                 output = self.latest.value
             return await self._conclude(output, ctx._actions or Actions())
         except Exception as error:
-            if not any(note.startswith(AGENT_NOTE) for note in getattr(error, "__notes__", ())):
-                error.add_note(f"{AGENT_NOTE} {agent.name!r}, at {scope.step.address}.")
+            note_place(error, scope.step)
             raise
 
     async def _run_code(self, ctx: Context[Any]) -> Any:

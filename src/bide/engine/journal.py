@@ -21,9 +21,10 @@ class Step:
     failed: r.Failed | None = None
     ended_before: int | None = None  # The number of the first step that started after this one ended.
     ended_at = marks_at_failure = 0
-    attempts = 0
+    attempts = retries = 0
     pinned_args = r.NULL
     in_doubt = False  # Its effect was begun, and nothing says how that went.
+    idempotent = False  # Not stored: it is known once the step has executed in this process.
     waiting = False
     optional = False  # It ran in reaction to an error that has since been taken back.
 
@@ -53,9 +54,10 @@ class Step:
         return chain[::-1]
 
     def doubts_below(self) -> "Iterator[Step]":
+        """The steps below it that only a person can settle."""
         for child in self.children.values():
             if not child.finished:
-                yield from [child] if child.in_doubt else []
+                yield from [child] if child.in_doubt and (child.is_asking or not child.idempotent) else []
                 yield from child.doubts_below()
 
     @property
@@ -129,7 +131,12 @@ class Journal:
                 step.failed, step.ended_before, step.ended_at = record, len(steps), len(self.records)
                 step.in_doubt &= record.cut_off
                 step.marks_at_failure = len(step.parent.marks) if step.parent else 0
+                step.retries = step.retries + 1 if record.retried else 0
+                if record.retried:
+                    self._forget_reactions(dict(self._take_back(step)))
             case r.Wrote():
+                if record.step == 0:
+                    self._before_failure.pop(record.key, None)
                 writes = self.writes.setdefault(record.step, {}).setdefault((record.at, record.key), [])
                 writes.append((self.state.add(record), record.checksum))
             case r.Read():
@@ -147,7 +154,7 @@ class Journal:
             case r.Opened():
                 self.opened, self.options = record, record.options
             case r.Resumed():
-                self.stopped, self._before_failure = None, {}
+                self.stopped = None
                 self.options = self.options if record.options == r.NULL else record.options
             case r.Stopped():
                 self.stopped = record
@@ -168,7 +175,7 @@ class Journal:
         # What the code did in reaction to the error no longer binds it to one path.
         kept = min(cause.marks_at_failure for cause in causes)
         for key in step.marks[kept:]:
-            if key in step.children:
+            if key in step.children and step.children[key].kind != "node":  # A graph reacts to no error.
                 step.children[key].optional = True
         del step.marks[kept:]
         yield step.id, kept
@@ -186,8 +193,11 @@ class Journal:
 
     def resumption(self, options: Raw) -> list[r.Record]:
         """The records with which the run goes on."""
-        undone = (r.assignment(0, key, self.state.value(key, version)) for key, version in self._before_failure.items())
-        return [r.Resumed(r.now(), options), *undone]
+        return [r.Resumed(r.now(), options), *self.undoing()]
+
+    def undoing(self) -> list[r.Wrote]:
+        """The writes that undo the reactions to an error that was taken back."""
+        return [r.assignment(0, key, self.state.value(key, version)) for key, version in self._before_failure.items()]
 
     def open_questions(self) -> list[Question]:
         """The unanswered questions that something still waits for, in the order of their steps' calls."""

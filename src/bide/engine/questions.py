@@ -3,13 +3,13 @@
 import asyncio
 import secrets
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import msgspec
 from msgspec import Raw
 
 from bide.engine.execution import Pause
-from bide.engine.journal import Question
+from bide.engine.journal import Question, Step
 from bide.engine.records import NULL, Asked, Attempted, Suspended, now
 from bide.engine.scope import Paused, Scope
 from bide.errors import InvalidAnswer, OutcomeUnknown, Rejected, UnstorableValue
@@ -90,7 +90,8 @@ def _fitting(value: Any, asked: Asked, what: str) -> bytes:
 def known_outcome(scope: Scope, codec: Codec, idempotent: bool) -> Outcome | None:
     """Settle an earlier attempt that never reported back. None means that the effect is to be attempted."""
     step = scope.step
-    if step.in_doubt and (not idempotent or _doubt_key(scope) in step.questions):
+    step.idempotent = idempotent
+    if step.in_doubt and (not idempotent or was_doubted(step)):
         return _ask_outcome(scope, codec, f"{step.name} started but never finished, so it may have taken effect.")
     return None
 
@@ -129,12 +130,27 @@ async def attempt(scope: Scope, effect: Callable[[], Awaitable[T]], codec: Codec
             doubt = doubt.exceptions[0]
         if doubt is None:
             raise
-        _ask_outcome(scope, codec, text_of(doubt) or f"{step.name} may have taken effect.")
-        raise AssertionError("each attempt has a question of its own") from None
+        _ask_anew(scope, codec, text_of(doubt) or f"{step.name} may have taken effect.")
 
 
-def _doubt_key(scope: Scope) -> str:
-    return f"?outcome:{scope.step.attempts}"
+def put_in_doubt(scope: Scope, codec: Codec, info: str) -> NoReturn:
+    """Ask about a step that was left with effects under way, which no replay may be there to ask about."""
+    scope.execution.journal.add(Attempted(scope.step.id, NULL))
+    _ask_anew(scope, codec, info)
+
+
+def _ask_anew(scope: Scope, codec: Codec, info: str) -> NoReturn:
+    _ask_outcome(scope, codec, info)
+    raise AssertionError("each attempt has a question of its own")
+
+
+def was_doubted(step: Step) -> bool:
+    """Whether a person has been asked about its latest attempt."""
+    return _doubt_key(step) in step.questions
+
+
+def _doubt_key(step: Step) -> str:
+    return f"?outcome:{step.attempts}"
 
 
 def _ask_outcome(scope: Scope, codec: Codec, info: str) -> Outcome | None:
@@ -146,4 +162,4 @@ def _ask_outcome(scope: Scope, codec: Codec, info: str) -> Outcome | None:
                 raise Rejected(reason)
         return None
 
-    return ask(scope, _doubt_key(scope), "unknown_outcome", info, codec.schema, accept)
+    return ask(scope, _doubt_key(scope.step), "unknown_outcome", info, codec.schema, accept)

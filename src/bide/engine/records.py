@@ -99,13 +99,17 @@ class Failure(Struct, omit_defaults=True):
 
 
 class Failed(_Record, tag="fail"):
-    """`causes` are the children whose errors this step passed on. `cut_off` means that its caller cancelled it."""
+    """`causes` are the children whose errors this step passed on.
+
+    `cut_off` means that its caller cancelled it, and `retried` that it goes on as a failed run does on resume.
+    """
 
     step: int
     time: int
     failure: Failure
     causes: list[int]
     cut_off: bool = False
+    retried: bool = False
 
 
 class Asked(_Record, tag="ask"):

@@ -39,6 +39,8 @@ class Scope:
     _marks_passed = 0  # The same, without optional steps.
     paused = Paused.NO
     halting = False  # One child failed, so the others stop at their next safe point.
+    forks = False  # Its children are separate lines of execution, so one that pauses holds up no other.
+    retry_if: Callable[[Exception], bool] | None = None
     held_cancellation = False  # It came while a thread ran, and is raised once that thread's result is stored.
     closed = False
     args: dict[str, Any] | None = None  # Shown with its questions.
@@ -85,6 +87,15 @@ class Scope:
         self._unfinished.add(scope := Scope(self.execution, step, self))
         return scope
 
+    def again(self, child: Step) -> "Scope":
+        """Enter an unfinished child once more, as a resume would."""
+        self._unfinished.add(scope := Scope(self.execution, child, self))
+        return scope
+
+    def rewind(self) -> None:
+        """Go back to the top, as a resume would."""
+        self._counts, self._marks_passed, self.paused = {}, 0, Paused.NO
+
     def next_key(self, name: str) -> str:
         count = self._counts.get(name, 0)
         self._counts[name] = count + 1
@@ -114,11 +125,17 @@ class Scope:
 
     def check_nothing_skipped(self, but: Step | None = None) -> None:
         """Code that ends sooner than before must not drop a call that is under way."""
-        for step in self.step.children.values():
-            if not (
-                step.finished or step.optional or step is but or step.started.count < self._counts.get(step.name, 0)
-            ):
+        for step in self.skipped():
+            if step is not but:
                 raise self.mismatch(f"nothing more where it first asked for {step.key}")
+
+    def skipped(self) -> list[Step]:
+        """The unfinished children that the code has not asked for this time."""
+        return [
+            step
+            for step in self.step.children.values()
+            if not (step.finished or step.optional or step.started.count < self._counts.get(step.name, 0))
+        ]
 
     def mismatch(self, what: str) -> Pause:
         self.execution.abort(
@@ -137,7 +154,7 @@ class Scope:
     def check_active(self) -> None:
         if self.closed:
             raise UsageError(f"{self.step.address} has ended, so its context can't be used any more.")
-        if self.paused or self.execution.lost:
+        if (self.paused and not self.forks) or self.execution.lost:
             raise self.pause(self.paused or Paused.FOR_STOP)
 
     def safe_point(self, point: SafePoint | None = None) -> None:
@@ -167,7 +184,7 @@ class Scope:
         token = current.set(weakref.ref(self))
         try:
             if step.finished:
-                if len(parent._unfinished) > 1 and step.kind != "item":
+                if len(parent._unfinished) > 1 and step.kind != "item" and not parent.forks:
                     await parent._replay_in_turn(step)
                 if step.failed:
                     raise failures.rebuild(step.failed.failure)
@@ -242,7 +259,7 @@ class Scope:
                 raise
             # A child's error outweighs a pause, unless that would hide an effect whose outcome is unknown.
             in_doubt = self.paused and any(step.is_asking for step in self.step.doubts_below())
-            if self.paused and (self.execution.error or in_doubt or not self._causes(error)):
+            if self.paused and (self.execution.error or in_doubt or not (self.forks or self._causes(error))):
                 raise Pause from None
             self.paused = Paused.NO
             self.save_state(final=True)
@@ -264,7 +281,10 @@ class Scope:
             self.parent._state.save(writer=self.state)
 
     def fail(self, error: Exception) -> None:
-        self.execution.journal.add(Failed(self.step.id, now(), failures.store(error), self._causes(error)))
+        journal, retried = self.execution.journal, bool(self.retry_if and self.retry_if(error))
+        with journal.state.lock:
+            journal.add(Failed(self.step.id, now(), failures.store(error), self._causes(error), retried=retried))
+            journal.extend(journal.undoing() if retried else ())
 
     def raise_error_beside(self, child: Step) -> None:
         """Raise the error of a sibling that failed after this child had started, if any."""

@@ -135,29 +135,46 @@ def map_items(
         return _as_replayed(value, codec, f"item {index}")
 
     async def body(scope: Scope) -> list[Any]:
-        results: list[Any] = [None] * len(items)
-        waiting = iter([(index, scope.child("item", "item")) for index in range(len(items))])
+        scopes = [scope.child("item", "item") for _ in items]
 
-        async def work() -> None:
-            for index, item in waiting:
-                scope.safe_point()
-                try:
-                    results[index] = await committed(item, partial(item.run, partial(apply, index), codec))
-                except Pause:
-                    await scope.execution.commit()  # It has paused the map too, but the other items go on.
-                except Exception as error:
-                    if not collect:
-                        raise
-                    results[index] = error
+        def run(index: int) -> Awaitable[Any]:
+            return committed(scopes[index], partial(scopes[index].run, partial(apply, index), codec))
 
         try:
-            await scope.join([work] * min(concurrency, len(items)))
+            return await for_each(scope, run, len(items), concurrency, collect)
         finally:
             _refuse_changes_by_items(parent)
-        return results
 
     scope = parent.child("map", "map", digest=digest(items), ordered=True)
     return committed(scope, lambda: scope.run(body, _ItemResults(scope.step, codec)))
+
+
+async def for_each(
+    scope: Scope, run: Callable[[int], Awaitable[Any]], count: int, concurrency: int, collect: bool
+) -> list[Any]:
+    """The results of `run(0)`, `run(1)` and so on, which begin in that order. With `collect`, errors are results."""
+    results: list[Any] = [None] * count
+    waiting = iter(range(count))
+
+    async def work() -> None:
+        for index in waiting:
+            scope.safe_point()
+            try:
+                results[index] = await run(index)
+            except Pause:
+                await scope.execution.commit()  # It has paused the map too, but the other items go on.
+            except Exception as error:
+                if not collect:
+                    raise
+                results[index] = error
+
+    await scope.join([work] * min(concurrency, count))
+    return results
+
+
+def check_map(concurrency: int, on_error: str) -> None:
+    if concurrency < 1 or on_error not in ("raise", "collect"):
+        raise UsageError("A map needs a concurrency of 1 or more, and an on_error of 'raise' or 'collect'.")
 
 
 def _refuse_changes_by_items(caller: Scope) -> None:

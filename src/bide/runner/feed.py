@@ -12,14 +12,14 @@ from msgspec.structs import replace
 
 from bide.engine.execution import Execution
 from bide.errors import UsageError
-from bide.events import Event, ReasoningDelta, TextDelta, ToolCallDelta, ToolDelta
+from bide.events import Event, NodeDelta, ReasoningDelta, TextDelta, ToolCallDelta, ToolDelta
 from bide.functions import resolved
 from bide.runner.projection import Projection
 
 log = logging.getLogger("bide")
 Listener = Callable[[Event], Any]
 MAX_LAG = 10_000
-_Delta = TextDelta | ReasoningDelta | ToolCallDelta | ToolDelta
+_Delta = TextDelta | ReasoningDelta | ToolCallDelta | ToolDelta | NodeDelta
 
 
 class Feed:

@@ -8,7 +8,7 @@ from msgspec import Raw
 
 from bide import events as e
 from bide.agents.live import origin
-from bide.agents.payloads import AGENT_OUTCOME, CALL, CALL_OUTCOME, ENTRY, INPUT, TURN
+from bide.agents.payloads import AGENT_OUTCOME, CALL, CALL_OUTCOME, ENTRY, INPUT, NODE_ENTRY, PACKED, TURN
 from bide.engine import records as r
 from bide.engine.journal import Journal, Question, Step
 from bide.runner.stored import billed_for, interrupt_of
@@ -44,7 +44,7 @@ class Projection:
                 yield from self._start(steps[record.step])
             case r.Ended():
                 yield from self._end(steps[record.step], record.output)
-            case r.Failed():
+            case r.Failed(retried=False):
                 yield from self._failure(steps[record.step], record.failure)
             case r.Wrote() if record.step != r.OUTSIDE:
                 yield e.StateChanged(record.key, record.change, decode(record.value), **self._at(steps[record.step]))
@@ -76,6 +76,8 @@ class Projection:
                 yield e.ToolStart(CALL.load(step.started.input), **self._at(step))
             case "step":
                 yield e.StepStart(step.name, **self._at(step))
+            case "node":
+                yield e.NodeStart(*_node(step), **self._at(step))
 
     def _end(self, step: Step, output: Raw) -> Iterator[e.StoredEvent]:
         match step.kind:
@@ -90,6 +92,8 @@ class Projection:
                 yield e.ToolEnd(call, outcome.as_message(call, "").tool_results[0], outcome.error, **self._at(step))
             case "step":
                 yield e.StepEnd(step.name, decode(output), **self._at(step))
+            case "node":
+                yield e.NodeEnd(*_node(step), decode(PACKED.load(output).json), **self._at(step))
             case "swap":
                 yield e.StateChanged(step.name, "set", decode(output), **self._at(step))
 
@@ -104,3 +108,10 @@ class Projection:
                 yield e.ToolEnd(CALL.load(step.started.input), None, error, **self._at(step))
             case "step":
                 yield e.StepEnd(step.name, error=error, **self._at(step))
+            case "node":
+                yield e.NodeEnd(*_node(step), error=error, **self._at(step))
+
+
+def _node(step: Step) -> tuple[str, str, int | None]:
+    entry = NODE_ENTRY.load(step.started.input)
+    return step.name, entry.kind, entry.item

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, get_args
 from bide.agents.base import Seat, T_co
 from bide.agents.payloads import INPUT, Entry
 from bide.agents.routing import route_of_next_turn
-from bide.agents.visit import AGENT_NOTE, Visit
+from bide.agents.visit import PLACE_NOTES, Visit
 from bide.engine import failures
 from bide.engine.execution import Execution, Pause, shared_now
 from bide.engine.records import Stopped, now
@@ -36,7 +36,7 @@ def check_when(when: When) -> None:
 
 
 def _summary(error: Exception) -> str:
-    where = [note for note in getattr(error, "__notes__", ()) if note.startswith(AGENT_NOTE)]
+    where = [note for note in getattr(error, "__notes__", ()) if note.startswith(PLACE_NOTES)]
     return "\n".join([str(failures.store(error)), *where])
 
 

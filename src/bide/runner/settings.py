@@ -18,11 +18,11 @@ def dump_settings(settings: RunSettings | None, root: BaseAgent) -> Raw:
     if settings is None:
         return NULL
     named = settings if isinstance(settings, Mapping) else {EVERY_AGENT: settings}
-    known = [EVERY_AGENT, *(agent.name for agent in root._everyone())]
+    known = [EVERY_AGENT, *(name for agent in root._everyone() for name in (agent.name, *agent._node_paths()))]
     for name, each in named.items():
         if not isinstance(each, Settings):
-            raise UsageError("A run's settings are a bide.Settings, or a dict of those by agent name.")
-        if name not in known:
+            raise UsageError("A run's settings are a bide.Settings, or a dict of those by agent or node.")
+        if not any(f"/{path}".endswith(f"/{name}") for path in known):
             raise UsageError(f"The settings are for {name!r}, which is none of {', '.join(known):.500}.")
         if each.may_hold_keys:
             raise UsageError(

@@ -9,7 +9,7 @@ from msgspec import Raw, Struct
 
 from bide.agents import conversation, history
 from bide.agents.base import BaseAgent, Seat, T_co
-from bide.agents.live import agent_path
+from bide.agents.live import path_of
 from bide.agents.payloads import AGENT_OUTCOME, CALL, INPUT, TURN
 from bide.agents.prompts import Prompts
 from bide.engine.journal import Journal, Question
@@ -174,7 +174,7 @@ def interrupt_of(question: Question) -> Interrupt:
         id=asked.id,
         kind=asked.kind,
         info=decode(asked.info),
-        path=agent_path(step),
+        path=path_of(step),
         address=step.address,
         answer_schema=decode(asked.schema),
         tool=call.name if call else None,

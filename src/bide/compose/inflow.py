@@ -1,0 +1,201 @@
+"""A node's input, put together from what its links have brought: as one value, or chunk by chunk."""
+
+import asyncio
+import copy
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from bide.agents.payloads import Packed
+from bide.compose.annotations import Path, class_of
+from bide.compose.packing import NO_CHUNKS, Packer
+from bide.compose.parts import WHOLE, Node, Piece, shown
+from bide.compose.plan import Link
+from bide.compose.streams import STREAM_END, Broken, Outlet, Stream, own_copy
+from bide.compose.tokens import Token
+from bide.errors import InvalidInput
+from bide.messages import Message
+
+Part = tuple[str, Path, Any]  # Its source, its place and its value.
+
+
+class Inflow:
+    """A token with no link is the input as it is. `holds` must end well too, though they bring nothing."""
+
+    def __init__(
+        self, node: Node, arrivals: Sequence[tuple[Link | None, Token]], packer: Packer, holds: Sequence[Stream] = ()
+    ) -> None:
+        self._node, self._arrivals, self._packer = node, arrivals, packer
+        self._streams = [(link, token) for link, token in arrivals if isinstance(token, Stream)]
+        self._holds = holds
+        self.may_wait = bool(self._streams or holds)
+        self.has_chunks = (
+            bool(self._streams) and node.reads_early and not any(_needs_whole(link) for link, _ in arrivals)
+        )
+
+    async def ready(self) -> None:
+        """Wait until the node can start."""
+        if not self.has_chunks:
+            await self.settled()
+        for link, stream in self._streams:
+            if stream.broken or (link and not link.pieces):
+                await stream.settled()
+
+    async def settled(self) -> None:
+        """Wait until everything that it rests on has finished."""
+        for stream in (*(stream for _, stream in self._streams), *self._holds):
+            await stream.settled()
+
+    def value(self) -> Any:
+        """A new copy, of the node's input type. It must have settled."""
+        try:
+            return self._node.takes.check(self._whole())
+        except ValueError as error:
+            raise self._unfit(error) from error.__cause__
+
+    async def chunks(self) -> AsyncIterator[Any]:
+        if self._node.merge or any(_needs_whole(link) for link, _ in self._arrivals):
+            yield self.value()
+            return
+        # A dict's chunk has only some of its keys, so it can't be held to its type.
+        is_partial = issubclass(class_of(self._node.takes.annotation) or object, dict)
+        owners: dict[Any, str] = {}
+        try:
+            if constants := self._constants():
+                yield _assembled(constants)
+            async for link, chunk in self._interleaved():
+                for each in self._chunks_for(link, chunk, owners):
+                    checked = each if is_partial else self._node.takes.check(each)
+                    if not (checked == "" and isinstance(each, Message)):
+                        yield checked
+            if self._node.input_key is not None or any(
+                piece.take for link, _ in self._arrivals for piece in _pieces(link)
+            ):
+                self._whole()  # Only now does a missing key show.
+        except ValueError as error:
+            raise self._unfit(error) from error.__cause__
+
+    async def relay(self, outlet: Outlet) -> Any:
+        """Pass the chunks on, and return the value."""
+        if self.has_chunks and outlet.is_read:
+            async for chunk in self.chunks():
+                outlet.put(chunk)
+        if self.may_wait:
+            await self.settled()
+        return NO_CHUNKS if [_packed(token) for _, token in self._arrivals] == [NO_CHUNKS] else self.value()
+
+    def _unfit(self, error: ValueError) -> InvalidInput:
+        return InvalidInput(f"The input of {shown(self._node.name)} is wrong: {error}.")
+
+    def _whole(self) -> Any:
+        node, unpack = self._node, self._packer.unpack
+        if len(self._arrivals) == 1 and (link := self._arrivals[0][0]) is None:
+            return unpack(_packed(self._arrivals[0][1]))
+        parts = self._constants()
+        for link, token in self._arrivals:
+            for piece in _pieces(link):
+                parts.append(_part(link, piece, unpack(_packed(token))))
+        if node.merge:
+            value = node.merge([_assembled([part]) for part in parts])
+        else:
+            value = _assembled(parts) if parts or node.constants is not None else None
+        return value if node.input_key is None else _at(value, (node.input_key,), "it")
+
+    def _constants(self) -> list[Part]:
+        constants = self._node.constants
+        return [("a constant", path, copy.deepcopy(value)) for path, value in constants.items()] if constants else []
+
+    async def _interleaved(self) -> AsyncIterator[tuple[Link | None, Any]]:
+        queue: asyncio.Queue[tuple[Link | None, Stream, Any]] = asyncio.Queue()
+        flowing = 0
+        for link, token in self._arrivals:
+            if not _pieces(link):
+                continue
+            if isinstance(token, Stream):
+                token.subscribe(partial(lambda *item: queue.put_nowait(item), link, token))
+                flowing += 1
+            elif token != NO_CHUNKS:
+                yield link, self._packer.unpack(token)
+        while flowing:
+            link, stream, chunk = await queue.get()
+            if stream.broken:
+                raise Broken
+            if chunk is STREAM_END:
+                flowing -= 1
+            else:
+                yield link, own_copy(chunk)
+
+    def _chunks_for(self, link: Link | None, chunk: Any, owners: dict[Any, str]) -> Iterator[Any]:
+        """What one chunk of a source makes for the node. A chunk without the wanted key makes nothing."""
+        parts = []
+        for piece in _pieces(link):
+            with suppress(_NoField):
+                parts.append(_part(link, piece, chunk))
+        if not parts:
+            return
+        chunk, (source, put, _) = _assembled(parts), parts[0]
+        for key in chunk if type(chunk) is dict and len(put) < 2 else ():
+            if owners.setdefault(key, source) != source:
+                raise _clash(key, owners[key], source)
+        with suppress(_NoField):
+            yield chunk if link is None or self._node.input_key is None else _at(chunk, (self._node.input_key,), "it")
+
+
+class _NoField(ValueError):
+    pass
+
+
+def _needs_whole(link: Link | None) -> bool:
+    return any(piece.extract for piece in _pieces(link))
+
+
+def _pieces(link: Link | None) -> tuple[Piece, ...]:
+    return link.pieces if link else WHOLE
+
+
+def _packed(token: Token) -> Packed:
+    packed = token.packed if isinstance(token, Stream) else token
+    assert packed
+    return packed
+
+
+def _part(link: Link | None, piece: Piece, output: Any) -> Part:
+    source = shown(link.source.node.name) if link else ""
+    value = _at(output, piece.take, f"the output of {source}") if piece.take else output
+    return source, piece.put, piece.extract(value) if piece.extract else value
+
+
+def _at(value: Any, path: Path, what: str) -> Any:
+    for key in path:
+        try:
+            value = value[key] if isinstance(value, Mapping) or isinstance(key, int) else getattr(value, key)
+        except (LookupError, AttributeError, TypeError):
+            raise _NoField(f"{what} has no {'.'.join(map(str, path))!r}") from None
+    return value
+
+
+def _assembled(parts: Iterable[Part]) -> Any:
+    parts = list(parts)
+    if len(parts) == 1 and not parts[0][1]:
+        return parts[0][2]
+    whole: dict[Any, Any] = {}
+    owners: dict[Path, str] = {}
+    for source, path, value in parts:
+        if not path and not isinstance(value, Mapping):
+            raise ValueError(
+                f"{len(parts)} outputs meet there, and that of {source} is a {type(value).__name__}, not a dict. "
+                "Give the sources an output_key, or the node a merge function"
+            )
+        inner = whole
+        for key in path[:-1]:
+            inner = inner.setdefault(key, {})
+        for key, item in [(path[-1], value)] if path else value.items():
+            if key in inner:
+                raise _clash(key, owners[*path[:-1], key], source)
+            inner[key], owners[*path[:-1], key] = item, source
+    return whole
+
+
+def _clash(key: Any, one: str, other: str) -> ValueError:
+    return ValueError(f"both {one} and {other} set the key {key!r}. Rename one, or give the node a merge function")
