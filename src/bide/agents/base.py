@@ -67,6 +67,12 @@ class BaseAgent(Generic[T_co]):
 
         return AgentTool(self, include_history)
 
+    def to_mermaid(self) -> str:
+        """A Mermaid flowchart of its sub-agents and tools, or of its nodes."""
+        from bide.mermaid import draw
+
+        return draw(self)
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r})"
 

@@ -77,6 +77,10 @@ class Builder(Generic[T_co]):
         subgraph = Subgraph(plan, _agreed(self._start, takes), _agreed(self._end, given))
         return Flow(subgraph, self.description)
 
+    def to_mermaid(self) -> str:
+        """A Mermaid flowchart of the graph as it would be compiled now."""
+        return self.compile().to_mermaid()
+
     @property
     def _subgraph(self) -> Subgraph:
         return self.compile()._subgraph
