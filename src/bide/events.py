@@ -172,6 +172,13 @@ class NodeEnd(_Stored, frozen=True, tag="node_end"):
     error: str | None = None
 
 
+class Branched(_Stored, frozen=True, tag="branched"):
+    """The branches after the last node of `path` picked these nodes."""
+
+    type: ClassVar[Literal["branched"]] = "branched"
+    targets: list[str]
+
+
 class StateChanged(_Stored, frozen=True, tag="state_changed"):
     """For an `append`, `value` is the list of new items."""
 
@@ -223,6 +230,7 @@ StoredEvent = (
     | StepEnd
     | NodeStart
     | NodeEnd
+    | Branched
     | StateChanged
     | Transfer
     | Interrupted

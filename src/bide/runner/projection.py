@@ -94,6 +94,8 @@ class Projection:
                 yield e.StepEnd(step.name, decode(output), **self._at(step))
             case "node":
                 yield e.NodeEnd(*_node(step), decode(PACKED.load(output).json), **self._at(step))
+            case "branch":
+                yield e.Branched(decode(output), **self._at(step))
             case "swap":
                 yield e.StateChanged(step.name, "set", decode(output), **self._at(step))
 
