@@ -63,7 +63,7 @@ def test_a_run_that_a_program_started_needs_a_target(bide):
         ("none.py", "", 2, "There is no file none.py."),
         ("a", "", 2, "Write file.py, file.py:name or module:name"),
         ("none:agent", "", 1, "No module named 'none'"),
-        ("a.py", "agent = 1", 2, "a.py has no agent named agent or root_agent"),
+        ("a.py", "agent = 1", 2, "a.py has no agent or graph named agent or root_agent or flow or graph"),
         ("a.py:other", "from team import echo", 2, "Try a.py:echo."),
         ("a.py", "\n1 / 0", 1, "ZeroDivisionError: division by zero (a.py, line 2)"),
         ("a.py", "def", 1, "SyntaxError: invalid syntax (a.py, line 1)"),

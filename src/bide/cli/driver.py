@@ -12,11 +12,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from bide import BideError, InvalidAnswer, MissingStateKey, Result, Run, Runner, SessionBusy, StoreError
+from bide import BideError, InvalidAnswer, MissingStateKey, Rejected, Result, Run, Runner, SessionBusy, StoreError
 from bide.cli import pauses, targets
 from bide.cli.invocation import CANCELLED, FAILED, PAUSED, Invocation
 from bide.cli.progress import Progress
-from bide.cli.screen import as_text
+from bide.cli.screen import as_text, readable
 from bide.stores import MemoryStore
 
 GRACE_SECONDS = 2.0
@@ -44,15 +44,15 @@ class Driver:
         store = call.store  # Before the target can change the directory or the environment.
         if call.json:
             call.screen.reserve_stdout()
-        agent, found_at = targets.load(target)
+        self._root, found_at = targets.load(target)
         if call.target or not store.is_local:
             call.target = found_at
-        self._runner = Runner(agent, store=store, target=found_at)
+        self._runner = Runner(self._root, store=store, target=found_at)
         self._call, self._screen, self._by = call, call.screen, by or login_name()
 
     def start(self, prompt: Any, **options: Any) -> int:
         try:
-            return self._see_through(partial(self._runner.run, prompt, **options))
+            return self._see_through(partial(self._runner.run, targets.as_input(self._root, prompt), **options))
         except SessionBusy:
             [last] = self._call.wait(self._runner.list_runs(session_id=options["session_id"], limit=1))
             resume, abandon = (self._call.command(name, last.run_id) for name in ("resume", "abandon"))
@@ -92,8 +92,9 @@ class Driver:
                 return None
         if not isinstance(result.output, str | None):  # As it is stored, whatever its Python type.
             result = await self._call.archive.get(run.run_id)
-        if not progress.finish(result.output) and result.output is not None and not self._call.json:
-            self._screen.say(as_text(result.output).removesuffix("\n"))
+        output = readable(result.output)
+        if not progress.finish(output) and output is not None and not self._call.json:
+            self._screen.say(as_text(output).removesuffix("\n"))
         return result
 
     @contextlib.contextmanager
@@ -142,6 +143,9 @@ class Driver:
         self._screen.error(error)
         if isinstance(error, MissingStateKey):  # A resume would only fail in the same way.
             self._screen.note(f"Run {run_id} failed. Start a new one, with --state KEY=VALUE.")
+        elif isinstance(error, Rejected) and not self._lost:
+            abandon = self._call.command("abandon", run_id)
+            self._screen.note(f"Run {run_id} failed, and stays rejected. Close it with: {abandon}")
         else:
             self._screen.note(self._how_to_resume(run_id, "failed"))
         if self._call.json:

@@ -1,4 +1,4 @@
-"""The commands that execute an agent."""
+"""The commands that import an agent."""
 
 import contextlib
 import json
@@ -13,9 +13,10 @@ from typing import Any
 import click
 
 from bide import Approve, File, Interrupt, Outcome, Reject, Rerun, UnknownInterrupt, UsageError
+from bide.cli import targets
 from bide.cli.driver import Driver
 from bide.cli.invocation import FAILED, Invocation, assignments, command, json_or_text
-from bide.cli.pauses import OPTIONS
+from bide.cli.pauses import OPTIONS, edited
 
 _session = click.option("--session", "session_id", metavar="ID", help="The conversation to start or continue.")
 _user = click.option("--user", "user_id", metavar="ID", help="Whose session and user: state this is.")
@@ -37,16 +38,17 @@ _state = click.option(
 @_user
 @_state
 def run(call: Invocation, target: str, prompt: str | None, attach: tuple[str, ...], **options: Any) -> int:
-    """Start a run of an agent.
+    """Start a run of an agent or a graph.
 
-    TARGET is file.py (its agent or root_agent), file.py:name or module:name. Without PROMPT, it is read from standard
-    input. On a terminal each pause is asked in place; elsewhere the run pauses and prints how to answer. Ctrl-C stops
-    at a safe point, and a second one stops now.
+    TARGET is file.py (its agent, root_agent, flow or graph), file.py:name or module:name. PROMPT is text, or the JSON
+    of the target's input. Without it, it is read from standard input. On a terminal each pause is asked in place;
+    elsewhere the run pauses and prints how to answer. Ctrl-C stops at a safe point, and a second one stops now.
 
     \b
     Examples:
       bide run buyer.py "Pay Acme 25000" --state team=ops
       bide run reader.py "What is due?" --attach invoice.pdf
+      bide run batch.py '["a.txt", "b.txt"]'
       git diff | bide run review.py:critic --json
 
     Exit status: 0 completed, 3 paused, 130 cancelled, 1 failed, 2 bad usage.
@@ -119,15 +121,15 @@ def _decoded(data: bytes) -> str:
 @command
 @click.argument("run_id", metavar="RUN")
 @click.option("--id", "interrupt_id", metavar="ID", help="The interrupt to answer, if several are waiting.")
-@click.option("--approve", is_flag=True, help="Run the call that waits for approval.")
+@click.option("--approve", is_flag=True, help="Run the call, or pass the value, that waits for approval.")
 @click.option(
     "--edit",
     metavar="KEY=VALUE",
     multiple=True,
     callback=partial(assignments, parse=str),
-    help="With --approve, change an argument.",
+    help="With --approve, change an argument, or a node's value or value.FIELD.",
 )
-@click.option("--reject", metavar="WHY", help="Don't run the call. The model is told why.")
+@click.option("--reject", metavar="WHY", help="Don't run the call. The model is told why. At a node, the run fails.")
 @click.option("--answer", metavar="JSON", help="Answer a question. What isn't JSON is taken as text.")
 @click.option("--rerun", is_flag=True, help="The call with an unknown outcome had no effect: run it again.")
 @click.option("--outcome", metavar="JSON", help="The call with an unknown outcome took effect, with this result.")
@@ -188,10 +190,10 @@ def _answer(interrupt: Interrupt, name: str, text: Any, edits: dict[str, Any]) -
         raise click.UsageError(f"Interrupt {interrupt.id} takes {' or '.join(fitting)}, not --{name}.")
     match name:
         case "approve":
-            shown = interrupt.args or {}
-            # As in the terminal's editor, an argument that is text stays text, even if it looks like a number.
-            typed = {key: text if type(shown.get(key)) is str else json_or_text(text) for key, text in edits.items()}
-            return Approve(shown | typed if edits else None)
+            args = interrupt.args or {}
+            for key, typed in edits.items():
+                args = edited(args, key, typed)
+            return Approve(args if edits else None)
         case "reject":
             return Reject(text)
         case "rerun":
@@ -200,6 +202,22 @@ def _answer(interrupt: Interrupt, name: str, text: Any, edits: dict[str, Any]) -
     if value is text and text.lstrip().startswith(("{", "[", '"')):
         raise click.UsageError(f"--{name} is not valid JSON: {text}")
     return Outcome(value) if name == "outcome" else value
+
+
+@command
+@click.argument("target")
+def graph(call: Invocation, target: str) -> None:
+    """Print an agent or a graph as a Mermaid flowchart.
+
+    TARGET is as for `bide run`. Nothing runs, and what the target prints as it is imported goes to standard error.
+
+    \b
+    Example:
+      bide graph orders.py > orders.mmd
+    """
+    with contextlib.redirect_stdout(sys.stderr):
+        root, _ = targets.load(target)
+    (call.screen.json if call.json else call.screen.say)(root.to_mermaid())
 
 
 @command
@@ -222,4 +240,4 @@ def demo(call: Invocation, request: str | None, model: str | None, reject: bool)
     return tour(call, request, model, reject)
 
 
-COMMANDS = [run, resume, chat, demo]
+COMMANDS = [run, resume, chat, graph, demo]

@@ -8,7 +8,7 @@ import click
 
 from bide.cli import pauses, tree
 from bide.cli.invocation import Invocation, command
-from bide.cli.screen import STATUS_STYLES, as_text, counted
+from bide.cli.screen import STATUS_STYLES, as_text, brief, counted, readable
 from bide.events import Status, StoredEvent
 from bide.stores import SQLiteStore
 
@@ -48,11 +48,12 @@ def runs(call: Invocation, limit: int, **filters: Any) -> None:
 
 @command
 @_run
-def show(call: Invocation, run_id: str) -> None:
+@click.option("--all", "whole", is_flag=True, help="Every item of a map, and all of a long output.")
+def show(call: Invocation, run_id: str, whole: bool) -> None:
     """Draw a run as a tree, with times and tokens.
 
-    It has each model call, tool call, step, state change, question and answer. Long values are shortened; --json
-    prints the whole result.
+    It has each node, branch, model call, tool call, step, state change, question and answer. Long values and maps are
+    shortened; --json prints the whole result.
 
     \b
     Example:
@@ -65,11 +66,12 @@ def show(call: Invocation, run_id: str) -> None:
     result = call.wait(call.archive.get(run_id))
     if call.json:
         return call.screen.json(result)
-    tree.draw(call.screen, call.info(run_id), result, call.wait(read_events()))
+    tree.draw(call.screen, call.info(run_id), result, call.wait(read_events()), whole)
     if result.error:
         call.screen.say("\n", (result.error, "red"))
     if result.output is not None:
-        call.screen.say("\n", as_text(result.output))
+        output = readable(result.output)
+        call.screen.say("\n", as_text(output) if whole or isinstance(output, str) else brief(output, 2000))
     pauses.present_with_commands(call, result)
 
 

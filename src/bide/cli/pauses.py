@@ -2,13 +2,18 @@
 
 import contextlib
 import sys
+from collections.abc import Iterator
 from typing import Any
 
-from bide import Approve, Interrupt, Outcome, Reject, Rerun, Result
+import msgspec
+
+from bide import Approve, Interrupt, Message, Outcome, Reject, Rerun, Result, UsageError
 from bide.cli.invocation import Invocation, json_or_text
-from bide.cli.screen import Screen, as_text, brief, exact, name_of
+from bide.cli.screen import Screen, as_text, brief, exact, name_of, readable, stored_message
+from bide.messages import Text
 from bide.stores import MemoryStore
 
+MOST_SHOWN = 20
 _HEADINGS = {"confirm": "Approval needed", "input": "Question", "unknown_outcome": "Unknown outcome"}
 OPTIONS: dict[str, list[tuple[str, ...]]] = {
     "confirm": [("--approve",), ("--reject", "WHY")],
@@ -34,11 +39,13 @@ def present(screen: Screen, interrupt: Interrupt) -> None:
 
 def present_with_commands(call: Invocation, result: Result, shown: int = 0) -> None:
     """The first `shown` interrupts are on the screen already."""
-    for index, interrupt in enumerate(result.interrupts):
+    for index, interrupt in enumerate(result.interrupts[:MOST_SHOWN]):
         if index >= shown:
             present(call.screen, interrupt)
         for options in () if isinstance(call.store, MemoryStore) else OPTIONS[interrupt.kind]:
             call.screen.say("  ", call.command("resume", result.run_id, "--id", interrupt.id, *options))
+    if (more := len(result.interrupts) - MOST_SHOWN) > 0:
+        call.screen.say(f"\nAnd {more:,} more. For all of them: {call.command('show', result.run_id, '--json')}")
 
 
 def ask(screen: Screen, interrupt: Interrupt) -> Any:
@@ -49,7 +56,7 @@ def ask(screen: Screen, interrupt: Interrupt) -> Any:
     if interrupt.kind == "confirm":
         reply = read_fresh(screen, "Approve? [y/N, edit, or a reason to reject] ").strip()
         if reply.lower() == "edit":
-            return _edit(screen, interrupt.args or {})
+            return _edit(screen, interrupt)
         return Approve() if is_yes(reply) else Reject("" if reply.lower() in ("n", "no") else reply)
     while True:
         match read_fresh(screen, "Did it take effect? [yes / rerun / reject] ").strip().lower():
@@ -74,13 +81,33 @@ def read_fresh(screen: Screen, prompt: str) -> str:
     return screen.read(prompt)
 
 
-def _edit(screen: Screen, shown: dict[str, Any]) -> Approve:
-    screen.say(("Enter keeps a value. The call runs after the last one.", "dim"))
-    edited = dict(shown)
+def _edit(screen: Screen, interrupt: Interrupt) -> Approve:
+    screen.say(("Enter keeps a value. The run goes on after the last one.", "dim"))
+    args = fields = interrupt.args or {}
+    if not interrupt.tool and isinstance(value := args.get("value"), dict) and value and not stored_message(value):
+        fields = {f"value.{key}": field for key, field in value.items()}
+    for key, value in fields.items():
+        if text := screen.read(f"  {name_of(key)} [{brief(exact(readable(value)), 40)}]: "):
+            args = edited(args, key, text)
+    return Approve(args)
+
+
+def edited(shown: dict[str, Any], key: str, text: str) -> dict[str, Any]:
+    """With one value typed anew. A dotted key reaches into an object, and text stays text even if it is digits."""
+    head, dot, rest = key.partition(".")
+    if key not in shown and dot and isinstance(shown.get(head), dict):
+        return shown | {head: edited(shown[head], rest, text)}
+    if key not in shown:  # A typo must not pass for an edit, and approve what was there.
+        raise UsageError(f"There is no {key!r} to edit. Choose from: {', '.join(_keys(shown)) or 'nothing'}.")
+    old, new = shown[key], json_or_text(text)
+    if (message := stored_message(old)) and not stored_message(new):
+        return shown | {key: msgspec.to_builtins(Message(message.role, (Text(text),), author=message.author))}
+    return shown | {key: text if isinstance(old, str) else new}
+
+
+def _keys(shown: dict[str, Any]) -> Iterator[str]:
     for key, value in shown.items():
-        if text := screen.read(f"  {name_of(key)} [{brief(exact(value), 40)}]: "):
-            edited[key] = text if isinstance(value, str) else json_or_text(text)
-    return Approve(edited)
+        yield from (key, *(f"{key}.{field}" for field in (value if isinstance(value, dict) else ())))
 
 
 def _wants(schema: dict[str, Any], kind: str) -> bool:

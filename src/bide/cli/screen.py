@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 import click
 import msgspec
 
-from bide import BideError, ToolCall
+from bide import BideError, Message, ToolCall
 
 if TYPE_CHECKING:
     from rich.status import Status
@@ -48,6 +48,23 @@ def exact(value: Any) -> str:
 
 def as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def stored_message(value: Any) -> Message | None:
+    """The message that a value is the JSON of, if any."""
+    if isinstance(value, dict) and {"role", "content"} <= value.keys() <= set(Message.__struct_fields__):
+        with contextlib.suppress(ValueError, BideError):
+            return msgspec.convert(value, Message)
+    return None
+
+
+def readable(value: Any) -> Any:
+    """A stored output, with each message in it as its text."""
+    if (message := stored_message(value)) and message.text:
+        return message.text
+    if isinstance(value, dict):
+        return dict(zip(value, map(readable, value.values()), strict=True))
+    return list(map(readable, value)) if isinstance(value, list) else value
 
 
 def brief(value: Any, width: int = 80) -> str:
@@ -147,14 +164,17 @@ class Screen:
             raise
 
     def spin(self, label: str) -> None:
-        """Show a spinner until something is printed."""
+        """Show a spinner, or change its label, until something is printed."""
         from rich.console import Console
         from rich.text import Text
 
         with self._lock:
-            if not self._line_is_open and not self._spinner:
+            text = Text(_render(label, styled=False), "dim")
+            if self._spinner:
+                self._spinner.update(text)
+            elif not self._line_is_open:
                 console = Console(file=self.out, markup=False, emoji=False, highlight=False)
-                self._spinner = console.status(Text(label, "dim"), spinner_style="dim")
+                self._spinner = console.status(text, spinner_style="dim")
                 self._spinner.start()
                 console.show_cursor()  # A killed process could not bring it back.
 

@@ -1,4 +1,4 @@
-"""Finding the agent that `file.py`, `file.py:name` or `module:name` stands for."""
+"""Finding the agent or graph that `file.py`, `file.py:name` or `module:name` stands for."""
 
 import importlib
 import importlib.machinery
@@ -7,13 +7,15 @@ import os
 import sys
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import click
 
 from bide import BaseAgent, BideError
+from bide.cli.invocation import json_or_text
 from bide.cli.screen import describe
 
-_USUAL_NAMES = ("agent", "root_agent")
+_USUAL_NAMES = ("agent", "root_agent", "flow", "graph")
 
 
 def load(target: str) -> tuple[BaseAgent, str]:
@@ -30,13 +32,27 @@ def load(target: str) -> tuple[BaseAgent, str]:
         module, found_at = _import_file(path) if place.endswith(".py") else _import_module(path)
     except (Exception, SystemExit) as error:
         raise BideError(f"Can't import {place}: {describe(error)}") from error
-    agents = {key: value for key, value in vars(module).items() if isinstance(value, BaseAgent)}
     for candidate in [name] if name else _USUAL_NAMES:
-        if isinstance(agent := getattr(module, candidate, None), BaseAgent):
-            return agent, f"{found_at}:{candidate}"
-    choices = " or ".join(f"{place}:{key}" for key in agents)
-    advice = f"Try {choices}." if agents else f"Define one at its top level: {name or 'agent'} = Agent(...)."
-    raise click.UsageError(f"{place} has no agent named {name or ' or '.join(_USUAL_NAMES)}. {advice}")
+        found: Any = getattr(module, candidate, None)
+        if _can_run(found):
+            return found if isinstance(found, BaseAgent) else found.compile(), f"{found_at}:{candidate}"
+    choices = " or ".join(f"{place}:{key}" for key, value in vars(module).items() if _can_run(value))
+    advice = f"Try {choices}." if choices else f"Define one at its top level: {name or 'agent'} = Agent(...)."
+    raise click.UsageError(f"{place} has no agent or graph named {name or ' or '.join(_USUAL_NAMES)}. {advice}")
+
+
+def _can_run(value: object) -> bool:
+    """A target that has a graph has imported its module, and the others needn't wait for that."""
+    builders = sys.modules.get("bide.compose.builder")
+    return isinstance(value, (BaseAgent, builders.Builder) if builders else BaseAgent)
+
+
+def as_input(root: BaseAgent, prompt: object) -> object:
+    """A root that declares its input reads JSON text by itself. A graph that doesn't gets an object or list parsed."""
+    if isinstance(prompt, str) and hasattr(root, "_subgraph") and root._takes is Any:
+        value = json_or_text(prompt)
+        return value if isinstance(value, dict | list) else prompt
+    return prompt
 
 
 def _import_module(path: Path) -> tuple[ModuleType, str]:

@@ -2,15 +2,18 @@
 
 import re
 import shutil
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
 
 from bide import Result
 from bide import events as e
-from bide.cli.screen import STATUS_STYLES, Part, Screen, brief, call_of, name_of
+from bide.cli.screen import STATUS_STYLES, Part, Screen, brief, call_of, counted, name_of, readable
 from bide.messages import Usage
 from bide.stores import RunInfo
+
+ITEMS_SHOWN = 5
 
 
 @dataclass
@@ -20,6 +23,8 @@ class _Node:
     started: float | None = None  # Only a step has times.
     ended: float | None = None
     tokens: str = ""
+    is_item: bool = False
+    failed: bool = False
     children: "list[_Node]" = field(default_factory=list)
 
 
@@ -27,10 +32,12 @@ def local_time(time: datetime) -> str:
     return f"{time.astimezone():%Y-%m-%d %H:%M:%S}"
 
 
-def draw(screen: Screen, info: RunInfo, result: Result, events: list[e.StoredEvent]) -> None:
+def draw(screen: Screen, info: RunInfo, result: Result, events: list[e.StoredEvent], every_item: bool) -> None:
     tree = _Tree()
     for event in events:
         tree.add(event)
+    for node in () if every_item else tree.nodes.values():
+        node.children = _sample(node.children)
     status = result.status, STATUS_STYLES.get(result.status, "")
     screen.say((info.run_id, "bold"), "  ", status, f"  {_duration(tree.clock)}  {_tokens(result.usage)}")
     user = f", user {info.user_id}" if info.user_id else ""
@@ -48,43 +55,66 @@ class _Tree:
         if self._last and not (isinstance(event, e.RunStart) or getattr(event, "status", "") == "abandoned"):
             self.clock += max((event.time - self._last).total_seconds(), 0)
         self._last = event.time
-        node = self._node_at(event.address)
+        node = self._node_at(re.sub(r"(?<=\d)#(after|branch):\d+$", "", event.address))  # These go under their node.
         match event:
             case e.AgentStart():
-                self._start(node, event.agent + ("" if event.input is None else f": {brief(event.input)}"), "bold")
+                self._start(
+                    node, event.agent + ("" if event.input is None else f": {brief(readable(event.input))}"), "bold"
+                )
             case e.ModelStart():
                 self._start(node, "model")
             case e.ToolStart():
                 self._start(node, call_of(event.call), "cyan")
             case e.StepStart():
                 self._start(node, f"step {event.name}")
+            case e.NodeStart():
+                node.is_item = event.item is not None
+                kind = "" if event.kind in ("function", event.name) else f" ({event.kind})"
+                self._start(node, f"item {event.item}" if node.is_item else event.name + kind, "blue")
             case e.MessageEvent() if event.message.text:
                 node.children.append(_Node(brief(event.message.text)))
-            case e.AgentEnd() | e.ModelEnd() | e.ToolEnd() | e.StepEnd():
+            case e.AgentEnd() | e.ModelEnd() | e.ToolEnd() | e.StepEnd() | e.NodeEnd():
                 self._end(node, event)
             case _ if remark := _remark(event):
                 node.children.append(_Node(*remark))
 
     def _node_at(self, address: str) -> _Node:
-        """A map and its items have no events of their own, so a node is made for each part of an address."""
+        """`ctx.map` and its items have no events of their own, so a node is made for each part of an address."""
         if address not in self.nodes:
             *ancestors, key = re.split(r"(?<=\d)/", address)  # Each part ends in a count, and a name may hold a slash.
-            self.nodes[address] = _Node(key.replace(":", " "))
+            self.nodes[address] = _Node("START" if key == "__start__:0" else key.replace(":", " "))
             self._node_at("/".join(ancestors)).children.append(self.nodes[address])
         return self.nodes[address]
 
     def _start(self, node: _Node, label: str, style: str = "") -> None:
         node.label, node.style, node.started = label, style, self.clock
 
-    def _end(self, node: _Node, event: e.AgentEnd | e.ModelEnd | e.ToolEnd | e.StepEnd) -> None:
-        node.ended = self.clock
+    def _end(self, node: _Node, event: e.AgentEnd | e.ModelEnd | e.ToolEnd | e.StepEnd | e.NodeEnd) -> None:
+        node.ended, node.failed = self.clock, bool(event.error)
         if event.error:
             node.children.append(_Node(brief(event.error, 300), "red"))
         elif isinstance(event, e.ModelEnd):
             node.tokens = f"  {_tokens(event.usage)}"
+        elif isinstance(event, e.NodeEnd):
+            if event.kind not in ("model", "tool", "tools", "map", "graph"):  # What is inside those shows it.
+                node.children.append(_Node(f"← {brief(readable(event.output))}"))
         elif not isinstance(event, e.AgentEnd):
             output = event.output if isinstance(event, e.StepEnd) else event.result and event.result.text
             node.children.append(_Node(f"← {brief(output)}"))
+
+
+def _sample(children: list[_Node]) -> list[_Node]:
+    """Of a map's items, the first few that are done, that failed and that are unfinished."""
+    kept, seen = [], Counter[str]()
+    for child in children:
+        outcome = "unfinished" if child.ended is None else "failed" if child.failed else "done"
+        seen[outcome] += child.is_item
+        if not child.is_item or seen[outcome] <= ITEMS_SHOWN:
+            kept.append(child)
+    if len(kept) < len(children):
+        outcomes = ", ".join(f"{number:,} {outcome}" for outcome, number in sorted(seen.items()) if number)
+        kept.append(_Node(f"… {counted(seen.total(), 'item')}: {outcomes}. --all shows each.", "dim"))
+    return kept
 
 
 def _remark(event: e.StoredEvent) -> tuple[str, str] | None:
@@ -99,6 +129,9 @@ def _remark(event: e.StoredEvent) -> tuple[str, str] | None:
         case e.Answered():
             by = f" by {event.by}" if event.by else ""
             return f"answered{by} at {local_time(event.time)}: {brief(event.answer)}", "green"
+        case e.Branched():
+            names = ("END" if name == "__end__" else name for name in event.targets)
+            return f"branch to {brief(', '.join(names)) or 'nothing'}", ""
         case e.Transfer():
             return f"transfer to {event.target}", ""
         case e.Custom():
