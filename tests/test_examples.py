@@ -138,14 +138,68 @@ def test_an_image_is_read_and_judged_on_gemini_and_one_that_it_blocks_never_pass
     assert set(judged["generationConfig"]["responseJsonSchema"]["properties"]) == set(HARMLESS)
 
 
+def test_the_prompt_is_filled_and_the_reply_printed(server):
+    server.add("A log that is written first.")
+    assert python(EXAMPLES / "prompt_to_model.py") == ["A log that is written first."]
+    assert "what is a write-ahead log?" in instruction(server.requests[0])
+
+
+def test_each_message_takes_its_own_branch_and_is_signed(server):
+    server.add("No.", "Two minutes.", "Yes.")
+    calm, angry = python(EXAMPLES / "branching_chain.py")
+    assert calm == "Two minutes. (The Tea Shop)" and angry.endswith("call you today. (The Tea Shop)")
+    assert server.requests[1].messages[-1]["content"] == "How long should green tea steep?"
+
+
+def test_the_workflow_maps_an_orders_fields(server):
+    server.add("Thanks!")
+    assert python(EXAMPLES / "mapped_workflow.py") == ["{'due': 13.5, 'note': 'Thanks!'}"]
+    assert "thank Mei for buying oolong tea" in instruction(server.requests[0])
+
+
+def test_a_killed_batch_goes_on_with_the_same_command_and_skips_what_it_cannot_read(server):
+    for name in "abc":
+        Path(name).write_text(f"Text {name}.", encoding="utf-8-sig")
+    arguments = EXAMPLES / "batch_summaries.py", "a", "missing", "b", "c"
+    asked, killed = threading.Event(), threading.Event()
+
+    def summary(request: Request) -> str:
+        if instruction(request).startswith("Sum up"):
+            asked.set()
+            killed.wait(PATIENCE)
+        return instruction(request).split("\n\n")[1].replace("Text", "About")
+
+    server.default = summary
+    with subprocess.Popen([sys.executable, *arguments], stdout=subprocess.DEVNULL) as process:
+        assert asked.wait(PATIENCE)
+        process.kill()
+        killed.set()
+
+    for _ in range(2):
+        lines = python(*arguments)
+        assert lines[0].startswith("Skipped") and "FileNotFoundError" in lines[0]
+        assert "100%" in lines[-4] and lines[-3:] == ["About a.", "About b.", "About c."]
+        assert len(server.requests) == 5
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_the_command_line_runs_each_examples_agent(server, name):
     server.default = json.dumps(HARMLESS) if name == "moderate_image.py" else "Fine."
-    [line] = python("-c", "from bide.cli import main; main()", "run", EXAMPLES / name, "tea", "--json")
+    Path("tea").write_text("Green.")
+    order = '{"customer": "Mei", "product": "tea", "count": 2}'
+    prompt = {"mapped_workflow.py": order, "batch_summaries.py": '["tea"]'}.get(name, "tea")
+    [line] = python("-c", "from bide.cli import main; main()", "run", EXAMPLES / name, prompt, "--json")
     result = json.loads(line)
     quotes = [{"shop": "south", "product": "tea", "price": 18}, {"shop": "north", "product": "tea", "price": 21}]
-    expected = {"custom_agent.py": quotes, "moderate_image.py": HARMLESS}.get(name, "Fine.")
-    assert (result["status"], result["output"]) == ("completed", expected)
+    expected = {
+        "custom_agent.py": quotes,
+        "moderate_image.py": HARMLESS,
+        "branching_chain.py": "Fine. (The Tea Shop)",
+        "mapped_workflow.py": {"due": 9, "note": "Fine."},
+    }.get(name, "Fine.")
+    is_message = name in ("prompt_to_model.py", "batch_summaries.py")
+    output = result["output"]["content"][0]["text"] if is_message else result["output"]
+    assert (result["status"], output) == ("completed", expected)
 
 
 def test_an_example_says_which_variable_names_its_model():
