@@ -1,7 +1,9 @@
+from collections.abc import Awaitable, Callable
+
 from bide import Agent, Runner
 from bide.models import OpenAIChat
 
-from . import INSTRUCTIONS, Run, Spec
+from . import INSTRUCTIONS, Node, Run, Shape, Spec
 
 DURABLE = True
 
@@ -20,3 +22,23 @@ async def build(spec: Spec) -> Run:
         return (await started).output
 
     return run
+
+
+def graph(shape: Shape, nodes: list[Node]) -> Callable[[], Awaitable[object]]:
+    from bide.compose import END, START, Graph  # Here, so that `cold` imports only what an agent needs.
+
+    def passing_on(node: Node) -> Callable[[dict[str, int]], Awaitable[dict[str, int]]]:
+        async def step(value: dict[str, int]) -> dict[str, int]:
+            await node()
+            return value
+
+        return step
+
+    builder, names = Graph("bench"), [f"n{index}" for index in range(len(nodes))]
+    for name, node in zip(names, nodes, strict=True):
+        builder.add_node(name, passing_on(node))
+    for line in [names] if shape == "line" else [[name] for name in names]:
+        for source, target in zip([START, *line], [*line, END], strict=True):
+            builder.add_edge(source, target)
+    flow = builder.compile()
+    return lambda: flow.invoke({})
