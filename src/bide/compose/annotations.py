@@ -1,17 +1,14 @@
-"""What declared types say: their fields, the classes in them, and whether one can fit another."""
+"""What declared types say: their names, their fields and the classes in them."""
 
 import dataclasses
-import enum
 import sys
 import typing
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, NamedTuple, NotRequired, Required, TypeVar, Union, get_args, get_origin
 
-from typing_extensions import is_typeddict
-
-from bide.messages import Message
+from typing_extensions import get_type_hints, is_protocol, is_typeddict
 
 Path = tuple[str | int, ...]
 
@@ -19,26 +16,51 @@ Path = tuple[str | int, ...]
 class Field(NamedTuple):
     annotation: Any
     required: bool
+    aliases: tuple[str, ...] = ()
 
 
 def name_of(annotation: Any) -> str:
-    if isinstance(annotation, type):
-        return annotation.__name__
-    return f"{annotation!r:.200}".replace("typing.", "").replace("bide.messages.", "")
+    """As it was probably written."""
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin is Annotated:
+        return name_of(arguments[0])
+    if origin in (Union, UnionType):
+        return " | ".join(map(name_of, arguments))
+    if origin and arguments:
+        return f"{name_of(origin)}[{', '.join(map(name_of, arguments)):.200}]"
+    if annotation is NoneType or annotation is ...:
+        return "..." if annotation is ... else "None"
+    return getattr(annotation, "__name__", None) or repr(annotation)
 
 
 def choices(annotation: Any) -> Iterator[Any]:
-    """The members of a union, without aliases and metadata."""
-    origin = get_origin(annotation)
+    """The members of a union, without aliases and metadata. A type variable stands for its bound."""
+    origin, arguments = get_origin(annotation), get_args(annotation)
     if origin in (Union, UnionType):
-        for member in get_args(annotation):
-            yield from choices(member)
+        members = arguments
     elif origin is Annotated:
-        yield from choices(get_args(annotation)[0])
-    elif inner := getattr(annotation, "__supertype__", None) or getattr(annotation, "__value__", None):
-        yield from choices(inner)
+        members = arguments[:1]
+    elif isinstance(annotation, TypeVar):
+        members = annotation.__constraints__ or (annotation.__bound__ or Any,)
+    elif isinstance(annotation, typing.NewType):
+        members = (annotation.__supertype__,)
+    elif type(origin or annotation).__name__ == "TypeAliasType":
+        members = (_filled(annotation.__value__, annotation.__type_params__, arguments),)
     else:
         yield NoneType if annotation is None else annotation
+        return
+    for member in members:
+        yield from choices(member)
+
+
+def _filled(annotation: Any, variables: Sequence[Any], arguments: Sequence[Any]) -> Any:
+    """With these arguments in place of these type variables."""
+    given = dict(zip(variables, arguments, strict=False))
+    if isinstance(annotation, TypeVar):
+        return given.get(annotation, annotation)
+    if given and get_origin(annotation) and (own := getattr(annotation, "__parameters__", ())):
+        return annotation[tuple(given.get(variable, variable) for variable in own)]
+    return annotation
 
 
 def class_of(choice: Any) -> type | None:
@@ -55,26 +77,56 @@ def is_model(kind: type) -> bool:
     return pydantic is not None and issubclass(kind, pydantic.BaseModel)
 
 
-def fields_of(kind: type) -> dict[str, Field] | None:
-    """Those of a pydantic model, dataclass or TypedDict."""
-    record: Any = kind
-    if is_model(kind):
-        return {name: Field(field.annotation, field.is_required()) for name, field in record.model_fields.items()}
-    if is_typeddict(kind):
-        required = {name: name in record.__required_keys__ for name in kind.__annotations__}
-    elif dataclasses.is_dataclass(kind):
-        required = {f.name: f.default is f.default_factory is dataclasses.MISSING for f in dataclasses.fields(kind)}
+def fields_of(choice: Any) -> dict[str, Field] | None:
+    """Those of a pydantic model, dataclass, TypedDict or NamedTuple."""
+    record: Any = class_of(choice)
+    if record is None:
+        return None
+    if is_model(record):
+        return {
+            name: Field(info.annotation, info.is_required(), _aliases(info.validation_alias))
+            for name, info in record.model_fields.items()
+        }
+    if is_typeddict(record):
+        # With postponed annotations, the class itself doesn't see Required and NotRequired.
+        marks = {name: get_origin(hint) for name, hint in _hints(record, include_extras=True).items()}
+        required = {
+            name: marks.get(name) is Required
+            or (marks.get(name) is not NotRequired and name in record.__required_keys__)
+            for name in record.__annotations__
+        }
+    elif dataclasses.is_dataclass(record):
+        required = {
+            field.name: field.init and field.default is field.default_factory is dataclasses.MISSING
+            for field in dataclasses.fields(record)
+        }
+    elif issubclass(record, tuple) and hasattr(record, "_fields"):
+        required = {name: name not in record._field_defaults for name in record._fields}
     else:
         return None
-    hints = {}
+    hints, variables = _hints(record), getattr(record, "__parameters__", ())
+    return {
+        name: Field(_filled(hints.get(name, Any), variables, get_args(choice)), needed)
+        for name, needed in required.items()
+    }
+
+
+def _hints(kind: Any, include_extras: bool = False) -> dict[str, Any]:
     with suppress(NameError):
-        hints = typing.get_type_hints(kind)
-    return {name: Field(hints.get(name, Any), needed) for name, needed in required.items()}
+        return get_type_hints(kind, localns={kind.__name__: kind}, include_extras=include_extras)
+    return {}
 
 
-def classes_in(annotations: Iterable[Any]) -> dict[type, Any]:
-    """Each class that the annotations mention, in fields too, with the fullest annotation of it."""
-    found: dict[type, Any] = {}
+def _aliases(alias: Any) -> tuple[str, ...]:
+    """The keys that pydantic reads a field from: one, a choice of them, or the start of a path."""
+    if hasattr(alias, "choices"):
+        return tuple(key for choice in alias.choices for key in _aliases(choice))
+    return () if alias is None else (alias if isinstance(alias, str) else alias.path[0],)
+
+
+def classes_in(annotations: Iterable[Any], *, in_objects: bool = True) -> dict[type, list[Any]]:
+    """Each class that the annotations mention, in fields too, with each way in which it is written."""
+    found: dict[type, dict[str, Any]] = {}
     waiting = list({id(each): each for each in annotations}.values())
     seen = set(map(id, waiting))
     for annotation in waiting:
@@ -82,13 +134,15 @@ def classes_in(annotations: Iterable[Any]) -> dict[type, Any]:
             inner = list(get_args(choice))
             if get_origin(choice) is Literal:
                 inner = list(map(type, inner))
-            elif (kind := class_of(choice)) and found.get(kind, kind) is kind:
-                if kind not in found:
+            elif kind := class_of(choice):
+                if kind not in found and (in_objects or is_typeddict(kind)):
                     inner += [field.annotation for field in (fields_of(kind) or {}).values()]
-                found[kind] = choice
-            waiting += [each for each in inner if id(each) not in seen]
-            seen.update(map(id, inner))
-    return found
+                found.setdefault(kind, {})[repr(choice)] = choice
+            for each in inner:
+                if id(each) not in seen:
+                    seen.add(id(each))
+                    waiting.append(each)
+    return {kind: list(written.values()) for kind, written in found.items()}
 
 
 def field_type(annotation: Any, path: Path, *, reading: bool) -> Any:
@@ -105,55 +159,18 @@ def _member(choice: Any, key: str | int, reading: bool) -> list[Any]:
     kind, arguments = class_of(choice), get_args(choice)
     if kind is None:
         return [Any]
-    if (fields := fields_of(kind)) is not None:
-        if key in fields:
-            return [fields[str(key)].annotation]
+    if (fields := fields_of(choice)) is not None:
+        for name, field in fields.items():
+            if key == name or (not reading and key in field.aliases):
+                return [field.annotation if key == name else Any]
         if is_typeddict(kind):
             return []
         if getattr(kind, "model_config", {}).get("extra") == "allow":
             return [Any]
     if issubclass(kind, Mapping):
-        return [arguments[-1] if arguments else Any]
-    if reading and isinstance(key, int):
-        return [arguments[0] if kind is list and arguments else Any] if issubclass(kind, list | tuple) else []
-    return [Any] if reading and isinstance(key, str) and hasattr(kind, key) else []
-
-
-def can_be_dict(annotation: Any) -> bool:
-    return any((kind := class_of(choice)) is None or issubclass(kind, Mapping) for choice in choices(annotation))
-
-
-def can_fit(given: Any, wanted: Any, *, alone: bool = False) -> bool:
-    """False only if no value of the one type makes a value of the other. `alone` means that nothing is merged in."""
-    return given is wanted or any(_fits(one, other, alone) for one in choices(given) for other in choices(wanted))
-
-
-def _fits(given: Any, wanted: Any, alone: bool) -> bool:
-    have, want = class_of(given), class_of(wanted)
-    if have is None or want is None or given == wanted:
-        return True
-    if get_origin(given) is get_origin(wanted) is Literal:
-        return not set(get_args(given)).isdisjoint(get_args(wanted))
-    have_fields, want_fields = fields_of(have), fields_of(want)
-    if (have_fields is not None and issubclass(want, Mapping)) or (
-        want_fields is not None and issubclass(have, Mapping)
-    ):
-        if not alone or have_fields is None or want_fields is None:
-            return True
-        return all(
-            can_fit(have_fields[name].annotation, field.annotation) if name in have_fields else not field.required
-            for name, field in want_fields.items()
-        )
-    if have is Message and want is not Message:
-        return want is str or _fits(list[Message], wanted, alone) or _related(have, want)
-    if not _related(have, want):
-        return (have, want) == (int, float) or (issubclass(want, enum.Enum) and have in (str, int))
-    parts, wanted_parts = (() if get_origin(each) is Literal else get_args(each) for each in (given, wanted))
-    return len(parts) != len(wanted_parts) or all(map(can_fit, parts, wanted_parts))
-
-
-def _related(one: type, other: type) -> bool:
-    try:
-        return issubclass(one, other) or issubclass(other, one)
-    except TypeError:  # A protocol or a TypedDict, which only a value can be checked against.
-        return not (is_typeddict(one) or is_typeddict(other))
+        return [arguments[1] if len(arguments) == 2 else Any]
+    if not reading:
+        return []
+    if isinstance(key, int):
+        return [arguments[0] if kind in (list, Sequence) and arguments else Any] if hasattr(kind, "__getitem__") else []
+    return [Any] if hasattr(kind, key) or is_protocol(kind) else []

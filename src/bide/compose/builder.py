@@ -1,6 +1,6 @@
 """What graphs, chains and workflows share: declared nodes, edges and branches, and compiling them."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence, Set
 from typing import Any, Generic
 
 from typing_extensions import TypeForm
@@ -12,7 +12,7 @@ from bide.compose.control import Passthrough, Subgraph
 from bide.compose.flow import Flow
 from bide.compose.function import Condition
 from bide.compose.nodes import make_node
-from bide.compose.parts import END, START, WHOLE, Branch, Edge, Node, Piece, shown
+from bide.compose.parts import END, START, Branch, Edge, Nestable, Node, Piece, plain_text, shown
 from bide.compose.plan import Plan
 from bide.errors import InvalidGraph, UsageError
 from bide.values import check_name
@@ -21,7 +21,7 @@ Targets = str | Sequence[str]
 Routes = Sequence[str] | Mapping[Any, Targets]
 
 
-class Builder(Generic[T_co]):
+class Builder(Nestable, Generic[T_co]):
     """
     Args:
         name: What the compiled graph is called, as an agent.
@@ -39,7 +39,7 @@ class Builder(Generic[T_co]):
         output_type: TypeForm[T_co] = Any,
     ) -> None:
         check_name(name, "A graph's name")
-        self.name, self.description = name, description
+        self.name, self.description = plain_text(name), description
         self._start = make_node(START, Passthrough(), {"input_type": input_type, "output_type": input_type})
         self._end = make_node(END, Passthrough(), {"input_type": output_type})
         self._nodes: dict[str, Node] = {}
@@ -53,9 +53,8 @@ class Builder(Generic[T_co]):
             max_steps: The most passes through any one cycle in a run.
             max_concurrency: The most nodes that run at once.
         """
-        if not all(
-            type(limit) is int and limit > 0 for limit in (max_steps, 1 if max_concurrency is None else max_concurrency)
-        ):
+        limits = (max_steps, 1 if max_concurrency is None else max_concurrency)
+        if not all(type(limit) is int and limit > 0 for limit in limits):
             raise InvalidGraph("max_steps and max_concurrency must be whole numbers above 0.")
         nodes, edges = [self._start, *self._nodes.values(), self._end], self._all_edges()
         for edge in edges:
@@ -69,11 +68,11 @@ class Builder(Generic[T_co]):
         self._finish(plan)
         gives = checks.check(plan)
         takes = [
-            checks.declared(link.target.node)[0] if _is_direct(link) else Any
+            link.target.node.takes.annotation if checks.is_direct(link) else Any
             for link in plan.start.outgoing
             if link.pieces
         ]
-        given = [gives[link.source] if _is_direct(link) else Any for link in plan.end.incoming if link.pieces]
+        given = [gives[link.source] if checks.is_direct(link) else Any for link in plan.end.incoming if link.pieces]
         subgraph = Subgraph(plan, _agreed(self._start, takes), _agreed(self._end, given))
         return Flow(subgraph, self.description)
 
@@ -81,9 +80,8 @@ class Builder(Generic[T_co]):
         """A Mermaid flowchart of the graph as it would be compiled now."""
         return self.compile().to_mermaid()
 
-    @property
-    def _subgraph(self) -> Subgraph:
-        return self.compile()._subgraph
+    def _as_work(self) -> Subgraph:
+        return self.compile()._as_work()
 
     def _all_edges(self) -> list[Edge]:
         return list(self._edges.values())
@@ -98,6 +96,7 @@ class Builder(Generic[T_co]):
         if name in (START, END) or name in self._nodes:
             why = "is reserved" if name in (START, END) else f"is taken in {self.name!r}"
             raise InvalidGraph(f"The node name {name!r} {why}. Choose another.")
+        name = plain_text(name)
         self._nodes[name] = make_node(name, given, options, constants)
 
     def _check_ends(self, source: str, target: str) -> None:
@@ -119,17 +118,18 @@ class Builder(Generic[T_co]):
         where = f"The branch after {shown(source)}"
         if isinstance(routes, str) or not isinstance(routes, Iterable) or not callable(condition):
             raise InvalidGraph(f"{where} needs a function, then a list of its targets or a dict of them by route.")
-        named: Mapping[Hashable, Targets] = routes if isinstance(routes, Mapping) else {name: name for name in routes}
+        named: Mapping[Hashable, Targets] = (
+            routes if isinstance(routes, Mapping) else {name: name for name in _names(routes, where)}
+        )
         try:
             node = make_node(source, Condition(condition), {"output_type": Any})
         except UsageError as error:
             raise InvalidGraph(f"{where} can't be made: {str(error).rstrip('.')}.") from None
-        by_route = {route: _names(targets) for route, targets in named.items()}
-        branch = Branch(node, by_route, None if default is None else _names(default))
-        earlier = self._branches.get(source, [])
+        by_route = {route: _names(targets, where) for route, targets in named.items()}
+        branch = Branch(node, by_route, None if default is None else _names(default, where))
         if not branch.targets:
             raise InvalidGraph(f"{where} has no targets.")
-        if default is not None and any(other.default is not None for other in earlier):
+        if default is not None and any(other.default is not None for other in self._branches.get(source, ())):
             raise InvalidGraph(f"{shown(source)} has two default routes. Keep one.")
         for target in branch.targets:
             self._check_ends(source, target)
@@ -137,19 +137,19 @@ class Builder(Generic[T_co]):
                 raise duplicate(source, target)
         for target in branch.targets:
             self._edges[source, target, True] = Edge(source, target, pieces, conditional=True)
-        self._branches[source] = [*earlier, branch]
+        self._branches.setdefault(source, []).append(branch)
 
 
 def duplicate(source: str, target: str) -> InvalidGraph:
     return InvalidGraph(f"There are two edges {shown(source)} → {shown(target)}. Keep one.")
 
 
-def _names(targets: Targets) -> tuple[str, ...]:
-    return tuple(targets) if isinstance(targets, list | tuple) else (targets,)  # type: ignore[return-value]
-
-
-def _is_direct(link: Any) -> bool:
-    return link.pieces == WHOLE and link.target.node.input_key is None and not link.target.node.merge
+def _names(targets: Any, where: str) -> tuple[str, ...]:
+    names = list(targets) if isinstance(targets, Iterable) and not isinstance(targets, str) else [targets]
+    if odd := [name for name in names if not isinstance(name, str)]:
+        raise InvalidGraph(f"{where} leads to {odd[0]!r:.100}, which is not the name of a node.")
+    # The order of edges is that of a merge, so it must be the same in every process.
+    return tuple(map(plain_text, sorted(names) if isinstance(targets, Set) else names))
 
 
 def _agreed(terminal: Node, inferred: list[Any]) -> Any:

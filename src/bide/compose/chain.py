@@ -1,6 +1,7 @@
 """A graph that is built by appending stages."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, Self, Unpack
 
 from bide.agents.base import T_co
@@ -27,12 +28,13 @@ class Chain(Builder[T_co]):
         self._check_several(nodes, "parallel")
         if "output_key" in options:
             raise InvalidGraph("The keys of a parallel stage are its output keys.")
-        source, names = self._one_source(), []
-        for key, node in nodes.items():
-            self._last = (source,)
-            names.append(self._free(key))
-            self._add_stage(names[-1], node, {**options, "output_key": key})
-        self._last = tuple(names)
+        with self._whole_stage() as source:
+            names = []
+            for key, node in nodes.items():
+                self._last = (source,)
+                names.append(self._free(key))
+                self._add_stage(names[-1], node, {**options, "output_key": key})
+            self._last = tuple(names)
         return self
 
     def branch(
@@ -47,12 +49,13 @@ class Chain(Builder[T_co]):
         self._check_several(nodes, "branch")
         if default is not None and default not in nodes:
             raise InvalidGraph(f"The default of a branch stage is one of its keys, not {default!r:.100}.")
-        source, names = self._one_source(), {}
-        for key, node in nodes.items():
-            names[key] = self._free(key if isinstance(key, str) else name_for(node))
-            self._add_node(names[key], node, options)
-        self._add_branch(source, condition, names, None if default is None else names[default], WHOLE)
-        self._last = tuple(names.values())
+        with self._whole_stage() as source:
+            names = {}
+            for key, node in nodes.items():
+                names[key] = self._free(key if isinstance(key, str) else name_for(node))
+                self._add_node(names[key], node, options)
+            self._add_branch(source, condition, names, None if default is None else names[default], WHOLE)
+            self._last = tuple(names.values())
         return self
 
     def _add_stage(self, name: str, node: Any, options: Mapping[str, Any]) -> None:
@@ -60,10 +63,20 @@ class Chain(Builder[T_co]):
         self._edges |= {(source, name, False): Edge(source, name) for source in self._last}
         self._last = (name,)
 
-    def _one_source(self) -> str:
-        if len(self._last) > 1:
-            self.append(Passthrough())
-        return self._last[0]
+    @contextmanager
+    def _whole_stage(self) -> Iterator[str]:
+        """Gives the one node that feeds a stage of several. If one of those is refused, none is added."""
+        last, node_count, edge_count = self._last, len(self._nodes), len(self._edges)
+        try:
+            if len(last) > 1:
+                self.append(Passthrough())
+            yield self._last[0]
+        except Exception:
+            self._last = last
+            for added, count in (self._nodes, node_count), (self._edges, edge_count):
+                while len(added) > count:
+                    added.popitem()
+            raise
 
     def _free(self, wanted: str) -> str:
         uses = self._name_uses = self._name_uses or {}

@@ -2,24 +2,26 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, Self, TypedDict
 
 from msgspec import Raw
 
 from bide.agents.base import BaseAgent
 from bide.agents.payloads import NodeEntry
-from bide.compose.annotations import Path, classes_in
-from bide.compose.components import CallTool, Generate, Prompt, RunAgent
+from bide.compose.annotations import Path
+from bide.compose.components import CallTool, Prompt, RunAgent
 from bide.compose.control import EachItem
 from bide.compose.expected import expected
 from bide.compose.function import Function
-from bide.compose.parts import Node, RetryPolicy, Work
+from bide.compose.generate import Generate
+from bide.compose.packing import check_storable
+from bide.compose.parts import Nestable, Node, RetryPolicy, Work, plain_text, shown
 from bide.engine.steps import check_map
 from bide.errors import InvalidGraph, UsageError
-from bide.functions import layers
+from bide.functions import annotation_of, is_async, layers, underlying
 from bide.templates import PromptTemplate
 from bide.tools import Tool, tool
-from bide.values import codec_for, encode
+from bide.values import encode
 
 
 class NodeOptions(TypedDict, total=False):
@@ -78,7 +80,7 @@ def make_node(name: str, given: Any, options: Mapping[str, Any], constants: Mapp
         _check_options(options)
         return _node(name, given, dict(options), constants)
     except UsageError as error:
-        raise InvalidGraph(f"Node {name!r} can't be made: {str(error).rstrip('.')}.") from None
+        raise InvalidGraph(f"Node {shown(name)} can't be made: {str(error).rstrip('.')}.") from None
 
 
 def name_for(given: Any) -> str:
@@ -104,20 +106,28 @@ def _node(name: str, given: Any, options: dict[str, Any], constants: Mapping[Pat
     else:
         work = _work(given, options)
     takes, gives = options.pop("input_type", work.takes), options.pop("output_type", work.gives)
-    if not any(issubclass(kind, Exception) for kind in classes_in([gives])):
-        codec_for(gives)  # It refuses a type that can't be stored.
+    check_storable(gives)
     retries = options.pop("retries", 0)
     if isinstance(retries, int):
         retries = RetryPolicy() if retries is True else RetryPolicy(retries + 1) if retries else None
     entry = Raw(encode(NodeEntry(work.kind)))
-    return Node(name, work, expected(takes), expected(gives), entry, retries=retries, constants=constants, **options)
+    more_types = [type(value) for value in (constants or {}).values()]
+    if merge := options.get("merge"):
+        more_types += _annotations_of(merge)
+    options |= {key: plain_text(options[key]) for key in ("input_key", "output_key") if options.get(key)}
+    options |= {"retries": retries, "constants": constants, "more_types": tuple(more_types)}
+    return Node(name, work, expected(takes), expected(gives), entry, **options)
+
+
+def _annotations_of(fn: Callable[..., Any]) -> list[Any]:
+    return [annotation_of(fn, name) for name in getattr(underlying(fn), "__annotations__", {})]
 
 
 def _work(given: Any, options: dict[str, Any]) -> Work:
     """Takes from `options` those that the work itself needs."""
     include_history, join = options.pop("include_history", False), options.pop("join", None)
-    if hasattr(given, "_subgraph"):
-        work: Work = given._subgraph
+    if isinstance(given, Nestable):
+        work = given._as_work()
     elif isinstance(given, BaseAgent):
         return RunAgent(given, include_history)
     elif isinstance(given, Work):
@@ -136,6 +146,8 @@ def _work(given: Any, options: dict[str, Any]) -> Work:
         work = Function(given.retrieve)
     elif callable(given):
         work, join = Function(given, join), None
+        if work.gives is Self and (owner := getattr(given, "__self__", None)) is not None:
+            work.gives = owner if isinstance(owner, type) else type(owner)
     else:
         raise InvalidGraph(f"{given!r:.100} is no function, prompt template, model, tool, retriever, agent or graph")
     if include_history or join:
@@ -151,9 +163,9 @@ def _check_options(options: Mapping[str, Any]) -> None:
             raise InvalidGraph(f"{key} must be True or False")
         if key in ("input_key", "output_key") and not isinstance(value, str | None):
             raise InvalidGraph(f"{key} must be text")
-        if key in ("merge", "join") and not (value is None or callable(value)):
-            raise InvalidGraph(f"{key} must be a function of a list")
-        if key == "timeout" and not (value is None or (isinstance(value, int | float) and value > 0)):
+        if key in ("merge", "join") and not (value is None or (callable(value) and not is_async(value))):
+            raise InvalidGraph(f"{key} must be a function of a list, and not async")
+        if key == "timeout" and not (value is None or (type(value) in (int, float) and value > 0)):
             raise InvalidGraph("timeout must be a number of seconds above 0, or None")
         if key == "retries" and not (isinstance(value, RetryPolicy) or (isinstance(value, int) and value >= 0)):
             raise InvalidGraph("retries must be a count, True or a RetryPolicy")

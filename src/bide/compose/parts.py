@@ -12,6 +12,7 @@ from bide.compose.annotations import Path
 from bide.compose.expected import Expected
 from bide.engine.journal import Step
 from bide.errors import InvalidGraph
+from bide.functions import is_async
 
 if TYPE_CHECKING:
     from bide.compose.calling import Call
@@ -21,6 +22,11 @@ START, END = "__start__", "__end__"
 
 def shown(name: str) -> str:
     return {START: "START", END: "END"}.get(name) or repr(name)
+
+
+def plain_text(name: str) -> str:
+    """The value of a string enum's member, which is what can be stored."""
+    return str.__str__(name)
 
 
 class Work:
@@ -51,6 +57,13 @@ class Work:
         """Raise if an unfinished run can't go on with this child of the node's step."""
 
 
+class Nestable:
+    """A graph, compiled or not, which can be a node of another."""
+
+    def _as_work(self) -> Work:
+        raise NotImplementedError
+
+
 @dataclass(frozen=True, slots=True)
 class RetryPolicy:
     """Up to `attempts` in all. The first wait is about `wait` seconds, and each doubles, up to `max_wait`."""
@@ -61,8 +74,11 @@ class RetryPolicy:
     retry_if: Callable[[Exception], bool] | None = None
 
     def __post_init__(self) -> None:
-        if not (type(self.attempts) is int and self.attempts >= 1 and self.wait >= 0 and self.max_wait >= 0):
-            raise InvalidGraph("A retry policy needs 1 or more attempts, and waits of 0 or more.")
+        can_wait = all(isinstance(wait, int | float) and wait >= 0 for wait in (self.wait, self.max_wait))
+        if not (type(self.attempts) is int and self.attempts >= 1 and can_wait):
+            raise InvalidGraph("A retry policy needs 1 or more attempts, and waits of 0 or more seconds.")
+        if not (self.retry_if is None or (callable(self.retry_if) and not is_async(self.retry_if))):
+            raise InvalidGraph("retry_if must be a function of the error, and not async.")
 
     def delay(self, retry: int) -> float:
         return min(self.wait * 2.0 ** min(retry - 1, 32), self.max_wait) * random.uniform(0.75, 1)
@@ -86,11 +102,16 @@ class Node:
     output_key: str | None = None
     merge: Callable[[list[Any]], Any] | None = None
     constants: Mapping[Path, Any] | None = None
+    more_types: tuple[Any, ...] = ()  # Those of its constants and its merge function.
 
     @property
     def reads_early(self) -> bool:
         """Whether it can start on a first chunk."""
         return self.work.takes_stream and not (self.pause_before or self.merge)
+
+    def types(self) -> Iterable[Any]:
+        """The annotations of the values that pass through it."""
+        return self.takes.annotation, self.gives.annotation, *self.more_types, *self.work.types()
 
 
 class Piece(NamedTuple):

@@ -76,10 +76,10 @@ class Plan:
     def _link(self, order: int, edge: Edge) -> Link:
         source, target = self.places[edge.source], self.places[edge.target]
         pieces = edge.pieces
-        if target.node.work.kind == "join" and pieces is WHOLE:
-            pieces = (Piece(put=(source.node.output_key or edge.source,)),)
-        elif source.node.output_key is not None and pieces is WHOLE:
+        if pieces == WHOLE and source.node.output_key is not None:
             pieces = (Piece(put=(source.node.output_key,)),)
+        elif pieces == WHOLE and target.node.work.kind == "join":
+            pieces = (Piece(put=(source.node.name,)),)
         link = Link(source, target, target, order, pieces, edge.conditional, edge.wakes)
         source.outgoing.append(link)
         target.incoming.append(link)

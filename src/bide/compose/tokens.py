@@ -76,13 +76,14 @@ class Tokens:
         if not (inbox := self._inboxes.pop(cycle, None)):
             self._resting.add(cycle)
             return cycle.closes
-        if self._passes[cycle] == self._plan.max_steps:
+        # An inner cycle may send several tokens back. Each counts, or they could double in every pass.
+        if (passes := self._passes[cycle] + max(map(len, inbox.values()))) > self._plan.max_steps:
             raise TooManySteps(
                 f"{shown(min(inbox, key=_order).source.node.name)} sends {self._plan.name!r} back to "
                 f"{shown(cycle.head.node.name)} after {self._passes[cycle]} passes of that cycle. "
                 "Make its branch leave the cycle, or compile with a higher max_steps and resume."
             )
-        self._passes[cycle] += 1
+        self._passes[cycle] = passes
         reopened = [cycle]
         for each in reopened:
             reopened += each.inner

@@ -1,18 +1,22 @@
 """A graph without cycles, in which each node declares where the fields of its input come from."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import graphlib
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Self, Unpack
 
 from bide.agents.base import T_co
 from bide.compose import checks
-from bide.compose.annotations import Path, can_fit, field_type, name_of
+from bide.compose.annotations import Path, field_type, fields_of, name_of
 from bide.compose.builder import Builder, Routes, Targets
-from bide.compose.nodes import NodeOptions
-from bide.compose.parts import END, START, Edge, Piece, shown
-from bide.compose.plan import Link, Place, Plan
+from bide.compose.expected import expected
+from bide.compose.fitting import can_fit
+from bide.compose.nodes import NodeOptions, make_node
+from bide.compose.parts import END, START, Edge, Node, Piece, shown
+from bide.compose.plan import Place, Plan
 from bide.errors import InvalidGraph
+from bide.functions import is_async
 
 Field = str | Path
 
@@ -32,11 +36,21 @@ class From:
     extract: Callable[[Any], Any] | None = None
     data_only: bool = False
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.node, str):
+            raise InvalidGraph(f"From takes the name of a node, not {self.node!r:.100}.")
+        if not (self.extract is None or (callable(self.extract) and not is_async(self.extract))):
+            raise InvalidGraph(f"What extracts from {shown(self.node)} must be a function, and not async.")
+
 
 Inputs = From | Mapping[Any, Any] | None
 
 
 class Workflow(Builder[T_co]):
+    """Each node declares its inputs, and runs when they are there. It has no cycles."""
+
+    _has_output = False
+
     def add_node(
         self, name: str, node: Any, inputs: Inputs = None, *, after: Sequence[str] = (), **options: Unpack[NodeOptions]
     ) -> Self:
@@ -53,10 +67,11 @@ class Workflow(Builder[T_co]):
 
     def set_output(self, inputs: Inputs, *, after: Sequence[str] = ()) -> Self:
         """Declare the workflow's output, as `add_node` does a node's input."""
-        if any(target == END and not conditional for _, target, conditional in self._edges):
+        if self._has_output:
             raise InvalidGraph(f"The output of {self.name!r} is set already.")
         edges, constants = self._wiring(END, inputs, after)
-        self._end = replace(self._end, constants=constants)
+        self._end = make_node(END, self._end.work, {"input_type": self._end.takes.annotation}, constants)
+        self._has_output = True
         self._edges |= edges
         return self
 
@@ -83,55 +98,49 @@ class Workflow(Builder[T_co]):
         for source in pieces:
             self._check_ends(source, name)
         edges = {(s, name, False): Edge(s, name, tuple(each), wakes=s in waking) for s, each in pieces.items()}
-        constants = {path: deepcopy(value) for path, value in fields if not isinstance(value, From)}
-        for path, value in constants.items():
-            if isinstance(value, Mapping) and any(isinstance(item, From) for item in value.values()):
-                raise InvalidGraph(f"{shown(name)} has a From inside {_dotted(path)}. Use a dotted key for each field.")
+        constants = {path: _constant(name, path, value) for path, value in fields if not isinstance(value, From)}
         return edges, constants if isinstance(inputs, Mapping) else None
 
     def _all_edges(self) -> list[Edge]:
-        edges = list(self._edges.values())
-        fed = {edge.target for edge in edges}
-        if END not in fed:
+        if not self._has_output:
             raise InvalidGraph(f"{self.name!r} has no output. Call set_output.")
-        return edges + [Edge(START, name, ()) for name in self._nodes if name not in fed]
+        fed = {edge.target for edge in self._edges.values()}
+        return [*self._edges.values(), *(Edge(START, name, ()) for name in (*self._nodes, END) if name not in fed)]
 
     def _finish(self, plan: Plan) -> None:
         if plan.cycles:
             raise InvalidGraph(
                 f"The workflow {self.name!r} has the cycle {checks.cycle_among(plan.links)}. Use a Graph."
             )
-        for link in plan.links:
-            if not link.wakes and not any(each.source is link.source for each in _links_before(link.target)):
+        _settle_waking(plan)
+        for place in plan.places.values():
+            _check_constants(place.node)
+            if place is not plan.start:
+                _check_filled(place)
+
+
+def _settle_waking(plan: Plan) -> None:
+    """A branch's target runs if it is picked, or reached from another target. Its other inputs only bring data."""
+    # Sets of nodes, as bits: those that can make a node run, and those that can do so through a branch.
+    ancestors: dict[Place, int] = {}
+    choosers: dict[Place, int] = {}
+    sources = {place: [link.source for link in place.incoming] for place in plan.places.values()}
+    for place in graphlib.TopologicalSorter(sources).static_order():
+        before = chosen_by = picked_by = 0
+        for link in place.incoming:
+            if link.wakes:
+                before |= ancestors[link.source] | 1 << link.source.number
+                chosen_by |= choosers[link.source]
+                picked_by |= link.conditional << link.source.number
+        ancestors[place], choosers[place] = before, chosen_by | picked_by
+        for link in place.incoming:
+            if not (link.wakes or before >> link.source.number & 1):
                 raise InvalidGraph(
-                    f"{shown(link.target.node.name)} takes data only from {shown(link.source.node.name)}, but no other "
+                    f"{shown(place.node.name)} takes data only from {shown(link.source.node.name)}, but no other "
                     "path leads from that to it."
                 )
-        for link in [link for place in plan.places.values() if place is not plan.end for link in _mere_data(place)]:
-            link.wakes = False
-        for place in plan.places.values():
-            _check_constants(place.node.name, place.node.constants or {}, checks.declared(place.node)[0])
-
-
-def _mere_data(place: Place) -> Iterator[Link]:
-    """A branch's target runs if it is picked, or reached from another target. Its other inputs only bring data."""
-    choosers = {link.source for link in place.incoming if link.conditional}
-    for link in place.incoming if choosers else ():
-        before = () if link.source in choosers else _links_before(link.source)
-        if not link.conditional and not any(each.conditional and each.source in choosers for each in before):
-            yield link
-
-
-def _links_before(place: Place) -> Iterator[Link]:
-    """The links that can make a node or its ancestors run, the nearest first."""
-    seen, waiting = {place}, [place]
-    for each in waiting:
-        for link in each.incoming:
-            if link.wakes:
-                yield link
-                if link.source not in seen:
-                    seen.add(link.source)
-                    waiting.append(link.source)
+            if picked_by and place is not plan.end and not (link.conditional or choosers[link.source] & picked_by):
+                link.wakes = False
 
 
 def _path(field: Field) -> Path:
@@ -154,13 +163,48 @@ def _check_apart(name: str, paths: list[Path]) -> None:
         seen.add(path)
 
 
-def _check_constants(name: str, constants: Mapping[Path, Any], takes: Any) -> None:
-    for path, value in constants.items():
+def _constant(name: str, path: Path, value: Any) -> Any:
+    """A copy that later changes don't reach."""
+    if _holds_from(value):
+        raise InvalidGraph(f"{shown(name)} has a From inside {_dotted(path)}. Use a dotted key for each field.")
+    try:
+        return deepcopy(value)
+    except Exception as error:
+        raise InvalidGraph(
+            f"The constant {_dotted(path)} of {shown(name)} can't be copied: {error}. Pass it in deps."
+        ) from None
+
+
+def _holds_from(value: Any) -> bool:
+    if isinstance(value, Mapping | list | tuple):
+        return any(map(_holds_from, value.values() if isinstance(value, Mapping) else value))
+    return isinstance(value, From)
+
+
+def _check_constants(node: Node) -> None:
+    for path, value in (node.constants or {}).items():
         try:
-            wanted = field_type(takes, path, reading=False)
+            wanted = field_type(node.takes.annotation, path, reading=False)
         except LookupError as error:
-            raise InvalidGraph(f"{shown(name)} can't take the constant {_dotted(path)}: {error.args[0]}.") from None
-        if not can_fit(type(value), wanted):
             raise InvalidGraph(
-                f"The field {_dotted(path)} of {shown(name)} takes {name_of(wanted)}, not {value!r:.100}."
-            )
+                f"{shown(node.name)} can't take the constant {_dotted(path)}: {error.args[0]}."
+            ) from None
+        try:
+            expected(wanted).check(deepcopy(value))
+        except ValueError:
+            raise InvalidGraph(
+                f"The field {_dotted(path)} of {shown(node.name)} takes {name_of(wanted)}, not {value!r:.100}."
+            ) from None
+
+
+def _check_filled(place: Place) -> None:
+    node, takes = place.node, place.node.takes.annotation
+    paths = [*(node.constants or ()), *(piece.put for link in place.incoming for piece in link.pieces)]
+    if node.constants is None:
+        if not (paths or node.work.takes_stream or can_fit(None, takes)):
+            raise InvalidGraph(f"{shown(node.name)} takes {name_of(takes)}, but has no inputs.")
+    elif () not in paths:
+        keys = {path[0] for path in paths}
+        for name, field in (fields_of(takes) or {}).items():
+            if field.required and keys.isdisjoint((name, *field.aliases)):
+                raise InvalidGraph(f"{shown(node.name)} needs the field {name!r}, which none of its inputs fills.")
