@@ -367,6 +367,18 @@ async def test_postponed_annotations_of_local_classes():
         Chain("c").append(measure).append(grow).compile()
 
 
+def test_local_classes_that_cannot_be_resolved_say_what_to_do():
+    class Inner(typing.TypedDict):
+        x: int
+
+    @dataclasses.dataclass
+    class Outer:
+        inner: "Inner"
+
+    with pytest.raises(InvalidGraph, match=r"'second'.*Outer.*module level"):
+        line(Any, Outer)
+
+
 class Scaler:
     def __init__(self, by: int = 2) -> None:
         self.by = by

@@ -38,7 +38,10 @@ class Expected:
             adapter = TypeAdapter[Any](tuple[for_pydantic(checkable)], config=config)  # type: ignore[misc, arg-type]
             self._validate = adapter.validator.validate_python
         except Exception as error:
-            raise UsageError(f"Values of type {self.name} can't be checked: {first_sentence(error)}.") from error
+            why = first_sentence(error).rstrip(".")
+            if any("<locals>" in kind.__qualname__ for kind in classes_in([annotation])):
+                why += ". If a local class names another in a postponed annotation, move both to module level"
+            raise UsageError(f"Values of type {self.name} can't be checked: {why}.") from error
         self._drops_keys = any(map(is_typeddict, classes_in([checkable], in_objects=False)))
         with suppress(Exception):
             self.codec = codec_for(annotation)
