@@ -135,13 +135,15 @@ class Message(Annotatable, frozen=True, omit_defaults=True, dict=True):
         return bool(self.text or self.media) or not any(isinstance(block, Reasoning) for block in self.content)
 
 
-def as_texts(value: Any) -> Any:
-    """The value with each message, also in a dict or list, replaced by its text."""
+def as_texts(value: Any, with_media: bool = False) -> Any:
+    """The value with each message, also in a dict or list, replaced by its text, or by a list of that and its media."""
     if type(value) is dict:
-        return {key: as_texts(item) for key, item in value.items()}
+        return {key: as_texts(item, with_media) for key, item in value.items()}
     if type(value) is list:
-        return [as_texts(item) for item in value]
-    return value.text if isinstance(value, Message) else value
+        return [as_texts(item, with_media) for item in value]
+    if not isinstance(value, Message):
+        return value
+    return [*filter(None, [value.text]), *value.media] if with_media and value.media else value.text
 
 
 def _block(item: str | Block) -> Block:

@@ -29,6 +29,7 @@ from bide import (
     ToolCall,
     tool,
 )
+from bide.compose import START, Chain, From, Graph, Workflow
 from bide.events import Interrupted, MessageEvent, RunEnd, TextDelta, ToolEnd
 from bide.models import Failover, OpenAIChat, ToolSpec
 from bide.testing import ScriptedModel
@@ -216,3 +217,17 @@ async def typed_answers(ctx: Context) -> None:
     assert_type(await ctx.run(Agent("finder", model=Echo(), output_type=Booking | None)), Booking | None)
     SequentialAgent("mixed", [booker, clerk])
     OpenAIChat("gpt-5", retry_if=lambda attempt: attempt.error.status == 429, reject_if=lambda a: not a.reply.text)
+
+
+async def typed_graphs(ctx: Context, letters: AsyncIterator[str]) -> None:
+    flow = Graph("book", output_type=Booking).add_node("reserve", reserve, retries=2).compile()
+    assert_type(await flow.invoke("4A"), Booking)
+    assert_type(await flow.collect(letters, deps=Deps(1)), Booking)
+    assert_type((await Runner(flow).run("4A")).output, Booking)
+    assert_type(await ctx.run(flow), Booking)
+    assert_type(await Chain("all", output_type=list[Booking]).append(flow).compile().invoke("4A"), list[Booking])
+    assert_type(await Workflow("some", output_type=int | None).set_output(From(START)).compile().invoke(1), int | None)
+    assert_type(await Chain("untyped").append(reserve).compile().invoke("4A"), Any)
+
+    Chain("typo").append(reserve, retrys=2)  # type: ignore[call-arg]
+    await flow.collect(["4", "A"])  # type: ignore[arg-type]

@@ -86,8 +86,8 @@ class Agent(BaseAgent[T_co]):
             raise UsageError(f"{name!r} needs max_turns and max_result_chars of 1 or more, and no limit below 0.")
         if not all(isinstance(text, str) or callable(text) for text in (instruction, global_instruction)):
             raise UsageError(f"An instruction of {name!r} must be text or a function of the context.")
-        if not isinstance(settings, Settings | None) or isinstance(tools, Tool) or callable(tools):
-            raise UsageError(f"The settings of {name!r} must be a bide.Settings, and its tools a list.")
+        if not isinstance(settings, Settings | None):
+            raise UsageError(f"The settings of {name!r} must be a bide.Settings.")
         if output_key is not None:
             check_key(output_key, user_id="")
         self.model, self.settings, self.tools = resolve_model(model), settings, tools_by_name(name, tools)
@@ -153,6 +153,8 @@ class Agent(BaseAgent[T_co]):
 
 
 def tools_by_name(agent: str, tools: Sequence[Tool | Callable[..., Any]]) -> dict[str, Tool]:
+    if isinstance(tools, Tool) or callable(tools):
+        raise UsageError(f"Give {agent!r} its tools in a list.")
     named: dict[str, Tool] = {}
     for given in tools:
         if isinstance(given, BaseAgent):

@@ -5,7 +5,7 @@ from typing import Any
 from bide.agents.base import BaseAgent
 from bide.context import Context
 from bide.errors import ToolError, UsageError
-from bide.messages import Message, as_texts
+from bide.messages import as_texts
 from bide.schemas import as_object
 from bide.tools import Tool
 from bide.values import codec_for
@@ -30,5 +30,4 @@ class AgentTool(Tool):
             visit = ctx._visit.child(ctx._scope, self._agent, request, with_history=self._include_history)
         except UsageError as error:  # A validator of its input type has refused.
             raise ToolError(str(error)) from None
-        output = visit.load(await visit.run())
-        return [output.text, *output.media] if isinstance(output, Message) and output.media else as_texts(output)
+        return as_texts(visit.load(await visit.run()), with_media=True)

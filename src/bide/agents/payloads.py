@@ -1,14 +1,15 @@
 """What agents, model calls, tool calls and nodes store as their steps' inputs and outputs."""
 
 from collections.abc import Mapping
-from typing import Any
+from itertools import cycle
+from typing import Any, get_args
 
-from msgspec import Raw, Struct
+from msgspec import Raw, Struct, convert
 
 from bide.context import Actions
 from bide.engine.records import NULL
 from bide.messages import Media, Message, ToolCall
-from bide.values import StructCodec, as_text, decode
+from bide.values import StructCodec, as_text, decode, encode
 
 
 class Input(Struct, frozen=True, omit_defaults=True):
@@ -58,8 +59,25 @@ class AgentOutcome(Struct, frozen=True, omit_defaults=True):
     @property
     def text(self) -> str:
         """The output as a model reads it."""
-        is_message = isinstance(self.source, tuple) and self.source[1] == Message.__name__
-        return MESSAGE.load(self.output).text if is_message else as_text(self.output)
+        if isinstance(self.source, tuple):
+            return as_text(encode(_readable(decode(self.output), self.source[1])))
+        return as_text(self.output)
+
+
+_CONTENT = {kind.__name__: kind for kind in (Message, *get_args(Media))}
+
+
+def _readable(data: Any, shape: Any) -> Any:
+    """A graph's output, with the text of each message in its place, and the label of each image or file."""
+    match shape, data:
+        case str(), _ if shape in _CONTENT:
+            part = convert(data, _CONTENT[shape])
+            return part.text if isinstance(part, Message) else part.label
+        case dict(), dict():
+            return {key: _readable(item, shape.get(key)) for key, item in data.items()}
+        case [_, *shapes], list():
+            return list(map(_readable, data, cycle(shapes)))
+    return data
 
 
 class NodeEntry(Struct, frozen=True, array_like=True, omit_defaults=True):
@@ -104,4 +122,4 @@ class CallOutcome(Struct, frozen=True, omit_defaults=True):
 
 INPUT, ENTRY, AGENT_OUTCOME = StructCodec(Input), StructCodec(Entry), StructCodec(AgentOutcome)
 TURN, CALL, CALL_OUTCOME = StructCodec(Turn), StructCodec(ToolCall), StructCodec(CallOutcome)
-NODE_ENTRY, PACKED, MESSAGE = StructCodec(NodeEntry), StructCodec(Packed), StructCodec(Message)
+NODE_ENTRY, PACKED = StructCodec(NodeEntry), StructCodec(Packed)

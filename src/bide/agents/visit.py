@@ -1,8 +1,9 @@
 """Running an agent as a step: its input and output, and the exit, loop exit or transfer that ends it."""
 
 import contextlib
-from collections.abc import Awaitable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from msgspec import Raw
@@ -42,13 +43,13 @@ class Environment:
     models: RunMemory
 
     def settings_for(self, step: Step, own: Settings) -> Settings:
-        """A key names the agent or node, or the end of its path. The longer key wins."""
+        """A key is a name or the end of a path. That of a graph or node covers all in it. Inner and longer keys win."""
         if not self.settings:
             return own
         own |= self.settings.get(EVERY_AGENT)
-        for named in [step.parent, step] if step.parent and step.parent.kind == "node" else [step]:
-            if named is step or step.kind == "agent":
-                path = path_of(named)
+        for outer, inner in pairwise([*step.lineage(), step]):
+            if outer is step or "node" in (outer.kind, inner.kind):
+                path = path_of(outer)
                 for start in reversed(range(len(path))):
                     own |= self.settings.get("/".join(path[start:]))
         return own
@@ -79,6 +80,7 @@ class Visit:
     exit: Step | None = None  # The child that has ended the run.
     break_loop = is_loop = False
     answered = True  # Its output is an answer of its own, fit for `output_key`.
+    on_halt: Callable[[Scope], None] | None = None  # It is told of each graph in it whose node fails or pauses.
 
     def __init__(
         self, caller: "Visit | None", scope: Scope, seat: Seat, entry: Entry, input: Input, given: Any = None
@@ -102,7 +104,7 @@ class Visit:
         seat = (self.seat.find(agent.name) if declared else None) or Seat(agent)
         own_input = None if input is None else agent._store_input(input)
         # An agent that is itself the tool or the node goes on with the input that was recorded.
-        given = None if scope.step.kind in ("tool", "node") and not scope.step.attempts else input
+        given = None if scope.step.kind in ("tool", "node") and not scope.attempting else input
         return Visit(self, scope, seat, Entry(own_input, declared, with_history=with_history), self.input, given)
 
     def run_child(self, scope: Scope, agent: BaseAgent, input: Any) -> Awaitable[Any]:

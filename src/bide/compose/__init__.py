@@ -1,9 +1,10 @@
 """Flows whose shape is known: graphs, chains and workflows. Each node is a step of a durable run."""
 
 from bide.compose.chain import Chain
-from bide.compose.components import Generate, RunTools
+from bide.compose.components import RunTools
 from bide.compose.control import Ask, Join, Passthrough
 from bide.compose.flow import Flow
+from bide.compose.generate import Generate
 from bide.compose.graph import Graph
 from bide.compose.nodes import Map, NodeOptions
 from bide.compose.parts import END, START, RetryPolicy

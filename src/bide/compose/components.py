@@ -1,55 +1,47 @@
-"""Prompt templates, models, tools and agents as nodes."""
+"""Prompt templates, tools and agents as nodes."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from msgspec.structs import replace
-
-from bide.agents import conversation, replies
+from bide.agents import conversation, history
 from bide.agents.agent import tools_by_name
 from bide.agents.base import BaseAgent, Seat, missing
 from bide.agents.calls import Calls, ToolErrors
-from bide.agents.live import announcer
-from bide.agents.payloads import TURN, Turn
+from bide.agents.payloads import Input
 from bide.agents.routing import check_call, check_resumable
-from bide.agents.visit import Environment
 from bide.compose.calling import Call
 from bide.compose.expected import as_fields, named_values
+from bide.compose.generate import Tools, as_question
 from bide.compose.parts import Work
 from bide.engine.journal import Step
-from bide.engine.scope import Scope
 from bide.errors import InvalidGraph, InvalidInput, UsageError
-from bide.events import ModelDelta, Retry, TextDelta
 from bide.functions import annotation_of
-from bide.messages import Block, Message, Text, ToolCall, as_texts
-from bide.models import Model, Settings, resolve_model
-from bide.models.base import Request, RunMemory
-from bide.models.settings import NO_SETTINGS
-from bide.schemas import to_json
-from bide.templates import PromptTemplate
+from bide.messages import Block, Media, Message, ToolCall, as_texts
+from bide.schemas import result_json, to_json
+from bide.templates import History, PromptTemplate
 from bide.tools import Tool
-from bide.values import decode, describe
-
-Tools = Sequence[Tool | Callable[..., Any]]
+from bide.values import as_text, decode, describe
 
 
 class _Named(Work):
-    """It takes values by name. If it needs just one, that may come bare."""
+    """It takes values by name. If it needs just one, or knows just one, that may come bare."""
+
+    _one_is_dict = False
 
     def _take_values(self, required: Iterable[str], known: Iterable[str]) -> None:
-        self._required = set(required)
+        self._required, self._known = set(required), {*required, *known}
         if len(self._required) > 1:
-            self.takes = named_values(self._required, set(known) - self._required)
+            self.takes = named_values(self._required, self._known - self._required)
 
     def _values(self, call: Call) -> dict[str, Any]:
         value = call.inflow.value()
         fields = as_fields(value)
         if isinstance(fields, Mapping) and self._required <= fields.keys():
             return dict(fields)
-        if isinstance(value, Mapping) and self._required:
+        if isinstance(value, Mapping) and not self._one_is_dict:
             raise InvalidInput(f"The input of {call.node.name!r} lacks {min(self._required - value.keys())!r}.")
-        return dict.fromkeys(self._required, value)
+        has_one_option = len(self._known) == 1 and value is not None
+        return dict.fromkeys(self._known if has_one_option else self._required, value)
 
 
 class Prompt(_Named):
@@ -58,67 +50,16 @@ class Prompt(_Named):
 
     def __init__(self, template: PromptTemplate) -> None:
         self._template = template
+        self._histories = {part.name for part in template._parts if isinstance(part, History)}
         self._take_values(template.variables, template.optional_variables)
 
     async def run(self, call: Call) -> Any:
-        values = self._values(call)
-        return self._template.format({k: v.text if isinstance(v, Message) else v for k, v in values.items()})
+        return self._template.format({name: self._filling(name, value) for name, value in self._values(call).items()})
 
-
-class Generate(Work):
-    """A model as a node, with tools that it may call or settings of its own. A bare model needs no such wrapper."""
-
-    kind = name = "model"
-    takes, gives, gives_stream = str | Message | Block | list[Message] | list[str | Block], Message, True
-
-    def __init__(self, model: Model | str, *, tools: Tools = (), settings: Settings | None = None) -> None:
-        self._model, self._settings = resolve_model(model), settings or NO_SETTINGS
-        self._tools = list(tools_by_name(self.name, tools).values())
-
-    async def run(self, call: Call) -> Any:
-        turn: Turn = await call.scope.child("model", "model").run(partial(self._ask, call), TURN)
-        if call.outlet.stream:
-            rest = tuple(block for block in turn.reply.content if not isinstance(block, Text))
-            call.outlet.put(replace(turn.reply, content=rest))
-        return turn.reply
-
-    async def _ask(self, call: Call, scope: Scope) -> Turn:
-        environment: Environment = scope.execution.environment
-        name, announce = call.node.name, announcer(scope)
-
-        def pass_on(delta: ModelDelta) -> None:
-            announce(delta)
-            if isinstance(delta, Retry):
-                call.outlet.void()
-            elif isinstance(delta, TextDelta) and call.outlet.is_read:
-                call.outlet.put(Message("assistant", (Text(delta.text),)))
-
-        messages = conversation.paired(
-            conversation.with_call_ids(_as_request(call.inflow.value())), environment.prompts
-        )
-        known = environment.models
-        memory = RunMemory(lambda: (reply for reply in known.earlier() if reply.author == name), known.worked)
-        settings = environment.settings_for(call.scope.step, self._settings)
-        await scope.execution.commit()
-        request = Request(messages, self._tools, settings, environment.stream, memory)
-        response = await replies.receive(self._model, request, pass_on)
-        call_ids = {each.id for message in messages for each in message.tool_calls}
-        replies.check_whole(name, reply := replies.signed(response.reply, name, call_ids), may_correct=False)
-        return Turn(reply)
-
-
-def _as_request(input: Any) -> list[Message]:
-    items = input if isinstance(input, list) else [input]
-    if not items:
-        raise InvalidInput("A model can't be asked with no messages.")
-    if isinstance(input, Message):
-        return [_as_question(input)]
-    return items if isinstance(items[0], Message) else [Message.user(*items)]
-
-
-def _as_question(message: Message) -> Message:
-    """One model's reply is the next one's prompt."""
-    return Message.user(*filter(None, [message.text]), *message.media) if message.role == "assistant" else message
+    def _filling(self, name: str, value: Any) -> Any:
+        if name in self._histories:
+            return [value] if isinstance(value, Message) else value
+        return as_texts(value, with_media=True) if isinstance(value, Message) else value
 
 
 class _Calling(Work):
@@ -137,14 +78,17 @@ class CallTool(_Calling, _Named):
     kind = "tool"
 
     def __init__(self, tool: Tool) -> None:
-        self._parameters = tool.prepare().parameters
+        self._parameters, properties = tool.prepare().parameters, tool.schema.get("properties")
+        self._takes_nothing = properties == {}
         self.name, self._tools = tool.name, {tool.name: tool}
-        self._take_values(tool.schema.get("required", ()), tool.schema.get("properties", ()))
+        self._take_values(tool.schema.get("required", ()), properties or ())
+        self._one_is_dict = any(_may_be_object((properties or {}).get(name)) for name in self._required)
         if (returned := annotation_of(tool.run, "return")) in (str, int, float, bool):
             self.gives = returned
 
     async def run(self, call: Call) -> Any:
-        arguments = decode(to_json(as_texts(self._values(call)), f"The input of {call.node.name!r}", InvalidInput))
+        values = {} if self._takes_nothing else self._values(call)
+        arguments = decode(to_json(as_texts(values), f"The input of {call.node.name!r}", InvalidInput))
         if not call.scope.step.children:
             try:
                 self._parameters.validate(arguments)
@@ -153,6 +97,10 @@ class CallTool(_Calling, _Named):
         request = ToolCall(self.name, arguments, f"call_{call.context().idempotency_key[:16]}")
         [outcome] = await Calls(call.context(), self._tools, None, False).run([request], cut_off=False)
         return [decode(outcome.value), *outcome.media] if outcome.media else decode(outcome.value)
+
+
+def _may_be_object(schema: Any) -> bool:
+    return not isinstance(schema, dict) or schema.get("type", "object") == "object"
 
 
 class RunTools(_Calling):
@@ -188,8 +136,7 @@ class RunAgent(Work):
     async def run(self, call: Call) -> Any:
         input = self._input(call.inflow.value())
         try:
-            # The graph's own input is in the history already.
-            is_known = self._include_history and self.agent._store_input(input) == call.visit.input
+            is_known = self._include_history and self._is_in_history(self.agent._store_input(input), call)
             visit = call.visit.child(
                 call.scope, self.agent, None if is_known else input, with_history=self._include_history
             )
@@ -199,9 +146,25 @@ class RunAgent(Work):
 
     def _input(self, value: Any) -> Any:
         if isinstance(value, Message):
-            return _as_question(value)
-        is_messages = isinstance(value, list) and all(isinstance(item, Message) for item in value)
-        return "" if value is None else value if is_messages else as_texts(value)
+            return as_question(value)
+        if isinstance(value, list) and all(isinstance(item, Message | Block | str) for item in value):
+            return value if len({isinstance(item, Message) for item in value}) < 2 else as_texts(value)
+        if self.takes in (Any, str) and not isinstance(value, str | Block | None):
+            media: list[Media] = []
+            text = as_text(result_json(as_texts(value, with_media=True), media))
+            if media:
+                return Message.user(text, *media)
+        return "" if value is None else as_texts(value)
+
+    def _is_in_history(self, input: Input, call: Call) -> bool:
+        """Whether it is the graph's own input or, for a model, what another agent has just said."""
+        if (input.value, input.messages) == (call.visit.input.value, call.visit.input.messages):
+            return True
+        if not self.agent._transfers or input.messages:
+            return False
+        for last in history.visible_to(call.scope.step, (), call.scope.execution.environment.prompts)[-1:]:
+            return last.role == "assistant" and last.author != self.name and last.text == as_text(input.value)
+        return False
 
     def types(self) -> Iterable[Any]:
         return [each for agent in self.agent._tree.values() for each in agent._types()]

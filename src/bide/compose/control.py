@@ -9,6 +9,7 @@ from msgspec import Raw
 from bide.agents.base import BaseAgent, missing
 from bide.agents.payloads import NODE_ENTRY, NodeEntry, Packed
 from bide.compose.calling import Call, run_node
+from bide.compose.expected import list_of
 from bide.compose.inflow import Inflow
 from bide.compose.parts import Node, Work
 from bide.compose.plan import Plan
@@ -55,10 +56,9 @@ class EachItem(Work):
 
     def __init__(self, item: Node, concurrency: int, collect: bool) -> None:
         self.item, self._concurrency, self._collect = item, concurrency, collect
-        self.takes = list[Any]
+        each: Any = item.gives.annotation
         # Each item is checked alone, so that a bad one fails only itself.
-        self.declared_takes = list[item.takes.annotation]  # type: ignore[name-defined]
-        self.declared_gives = list[item.gives.annotation | Exception if collect else item.gives.annotation]  # type: ignore[misc]
+        self.takes, self.gives = list_of(item.takes.annotation), list_of(each | Exception if collect else each)
 
     async def run(self, call: Call) -> Any:
         scope, items = call.scope, call.inflow.value()
@@ -78,7 +78,7 @@ class EachItem(Work):
         return steps.committed(scope, lambda: run_node(node, call, inflow, CLOSED, scope))
 
     def types(self) -> Iterable[Any]:
-        return types_of([self.item])
+        return self.item.types()
 
     def agents(self) -> Iterable[BaseAgent]:
         return self.item.work.agents()
@@ -103,7 +103,8 @@ class Subgraph(Work):
         return await traverse(self.plan, call)
 
     def types(self) -> Iterable[Any]:
-        return types_of(self._nodes)
+        conditions = [branch.condition for place in self.plan.places.values() for branch in place.branches]
+        return [each for node in self._nodes + conditions for each in node.types()]
 
     def agents(self) -> Iterable[BaseAgent]:
         return [agent for node in self._nodes for agent in node.work.agents()]
@@ -120,19 +121,13 @@ class Subgraph(Work):
             _check_node(place.node if place else None, step, self.name)
 
 
-def types_of(nodes: Iterable[Node]) -> Iterable[Any]:
-    for node in nodes:
-        yield from (node.takes.annotation, node.gives.annotation, *node.work.types())
-        yield from map(type, (node.constants or {}).values())
-
-
 def _check_node(node: Node | None, step: Step, owner: str) -> None:
     if node is None:
         raise missing(f"the node {step.name!r}", owner)
     if step.finished:
         return
     kind = NODE_ENTRY.load(step.started.input).kind
-    if kind != node.work.kind and (step.attempts or step.children):
+    if kind != node.work.kind:
         raise missing(f"the {kind} node {step.name!r}", owner)
     for child in step.children.values():
         node.work.check_child(child)

@@ -2,7 +2,7 @@
 
 import asyncio
 import copy
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
@@ -10,12 +10,15 @@ from bide.agents.base import BaseAgent, T_co
 from bide.agents.conversation import with_call_ids
 from bide.agents.payloads import Input, Packed
 from bide.agents.visit import Output
+from bide.compose.annotations import choices
 from bide.compose.calling import Call
 from bide.compose.control import Subgraph
 from bide.compose.inflow import Inflow
 from bide.compose.nodes import make_node
 from bide.compose.packing import NO_CHUNKS, Packer, Shaped
-from bide.compose.streams import CLOSED, STREAM_END, Outlet, Stream, join_chunks, own_copy
+from bide.compose.parts import Nestable
+from bide.compose.source import Source
+from bide.compose.streams import CLOSED, STREAM_END, Outlet, Stream
 from bide.context import Context
 from bide.engine.journal import Step
 from bide.engine.tasks import wait_out
@@ -27,6 +30,8 @@ if TYPE_CHECKING:
     from bide.runner.feed import Listener
     from bide.runner.settings import RunSettings
 
+_LIST = "list"
+
 
 class CallOptions(TypedDict, total=False):
     """As for `Runner.run`."""
@@ -37,7 +42,7 @@ class CallOptions(TypedDict, total=False):
     listeners: "Sequence[Listener]"
 
 
-class Flow(BaseAgent[T_co]):
+class Flow(BaseAgent[T_co], Nestable):
     """It can't be changed, and holds no run state. For a durable run, give it to a `Runner`."""
 
     _output_codec = PLAIN
@@ -46,7 +51,10 @@ class Flow(BaseAgent[T_co]):
 
     def __init__(self, subgraph: Subgraph, description: str) -> None:
         super().__init__(subgraph.name, description)
-        self._subgraph, self._takes = subgraph, subgraph.takes
+        self._subgraph = subgraph
+        # To other agents, one that takes messages is like a model agent: as a tool, it is given text.
+        takes_messages = any(choice in (Message, list[Message]) for choice in choices(subgraph.takes))
+        self._takes = Any if takes_messages else subgraph.takes
         self._node = make_node(self.name, subgraph, {})
         self._packer = Packer(subgraph.types())
 
@@ -68,7 +76,10 @@ class Flow(BaseAgent[T_co]):
 
     async def run(self, ctx: Context[Any], input: Packed) -> Any:
         packer, node = self._packer, self._node
-        inflow = Inflow(node, [(None, input)], packer) if self._source is None else _Given(self._source)
+        inflow = Inflow(node, [(None, input)], packer)
+        if self._source is not None:
+            inflow = Source(node, self._source, packer)
+            ctx._visit.on_halt = inflow.give_up
         output = await self._subgraph.run(Call(node, ctx._scope, ctx._visit, packer, inflow, self._outlet))
         if output is NO_CHUNKS:
             if not self._outlet.is_read:
@@ -78,6 +89,9 @@ class Flow(BaseAgent[T_co]):
         if (shape := packer.pack(output, f"The output of {self.name!r}").shape) is not None:
             ctx._visit.latest = Output(output, (self.name, shape))
         return output
+
+    def _as_work(self) -> Subgraph:
+        return self._subgraph
 
     def _reading(self, chunks: AsyncIterable[Any]) -> "Flow[T_co]":
         if not isinstance(chunks, AsyncIterable):
@@ -124,9 +138,10 @@ class Flow(BaseAgent[T_co]):
             return Input()
         items = value if isinstance(value, list | tuple) else [value]
         if items and all(isinstance(item, Message) for item in items):
-            input = Input(messages=with_call_ids(items), shape=None if items is value else Message.__name__)
-        elif any(isinstance(item, Block) for item in items) and not self._fits(value):
-            input = Input(messages=(Message.user(*items),), shape=Message.__name__)
+            is_list = items is value and self._fits(list(items))
+            input = Input(messages=with_call_ids(items), shape=_LIST if is_list else None)
+        elif any(isinstance(item, Block) for item in items) and not (self._takes is not Any and self._fits(value)):
+            input = Input(messages=(Message.user(*items),))
         else:
             # Text, as from a command line, may be the JSON of the type.
             if isinstance(value, str) and self._takes is not Any and not self._fits(value):
@@ -143,16 +158,18 @@ class Flow(BaseAgent[T_co]):
     def _fits(self, value: Any) -> bool:
         with suppress(ValueError):
             self._node.takes.check(value)
-            return self._takes is not Any
+            return True
         return False
 
     def _load_input(self, input: Input) -> Packed:
-        if not input.messages:
-            return Packed(input.value, input.shape)
-        is_one = input.shape or (
-            len(input.messages) == 1 and self._takes is not Any and not self._fits(list(input.messages))
-        )
-        return self._packer.pack(input.messages[0] if is_one else list(input.messages), "The input")
+        """One message comes bare, unless it was given to this graph in a list. Text is a message if it has to be."""
+        messages = input.messages
+        if not messages:
+            if self._takes is not Any or not isinstance(text := decode(input.value), str) or self._fits(text):
+                return Packed(input.value, input.shape)
+            messages = input.as_messages()
+        is_one = len(messages) == 1 and input.shape != _LIST
+        return self._packer.pack(messages[0] if is_one else list(messages), "The input")
 
     @property
     def _gives(self) -> Any:
@@ -172,21 +189,3 @@ class Flow(BaseAgent[T_co]):
 
     def _codec_of_shape(self, shape: Any) -> Codec:
         return Shaped(self._packer, shape)
-
-
-class _Given(Inflow):
-    """A caller's stream, which can be read only once."""
-
-    may_wait, has_chunks = False, True
-
-    def __init__(self, source: AsyncIterable[Any]) -> None:
-        self._source: AsyncIterator[Any] = aiter(source)
-        self._read: list[Any] = []
-
-    async def relay(self, outlet: Outlet) -> Any:
-        for chunk in self._read:
-            outlet.put(chunk)
-        async for chunk in self._source:
-            self._read.append(own_copy(chunk))
-            outlet.put(self._read[-1])
-        return join_chunks(self._read) if self._read else NO_CHUNKS

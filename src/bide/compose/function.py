@@ -1,9 +1,10 @@
 """A function as a node: sync or async, taking and giving a value or a stream."""
 
+import asyncio
 import inspect
 from collections import abc
 from collections.abc import AsyncIterator, Callable
-from contextlib import aclosing
+from contextlib import aclosing, closing
 from functools import partial
 from typing import Any, get_args, get_origin
 
@@ -12,7 +13,7 @@ from bide.compose.annotations import choices, class_of, name_of
 from bide.compose.calling import Call
 from bide.compose.packing import NO_CHUNKS
 from bide.compose.parts import Work
-from bide.compose.streams import JOINABLE, join_chunks, own_copy
+from bide.compose.streams import JOINABLE, join_chunks, own_copy, take_turns
 from bide.errors import InvalidGraph
 from bide.events import NodeDelta
 from bide.functions import annotation_of, in_thread, is_async, layers, resolved, underlying
@@ -72,8 +73,7 @@ class Function(Work):
     async def run(self, call: Call) -> Any:
         if not self.takes_stream:
             return await self._apply(call, None if self._input is None else call.inflow.value())
-        chunks: Any = call.inflow.chunks()
-        async with aclosing(chunks):
+        async with aclosing(call.inflow.chunks()) as chunks:
             return await self._apply(call, chunks)
 
     def _bound(self, input: Any, ctx: Any) -> Callable[[], Any]:
@@ -122,10 +122,14 @@ def _drained(bound: Callable[[], Any], call: Call) -> Any:
     """Call a sync function, in its thread."""
     if not inspect.isgenerator(result := bound()):
         return result
-    chunks, send = _Chunks(), _sender(call)
-    for chunk in result:
-        chunks.append(own_copy(chunk))
-        call.scope.execution.loop.call_soon_threadsafe(send, chunks[-1])
+    chunks, send, scope = _Chunks(), _sender(call), call.scope
+    with closing(result):
+        for chunk in result:
+            # A thread can't be stopped, but a generator can be, where it yields.
+            if scope.closed or (scope.task and scope.task.cancelling()):
+                raise asyncio.CancelledError
+            chunks.append(own_copy(chunk))
+            scope.execution.loop.call_soon_threadsafe(send, chunks[-1])
     return chunks
 
 
@@ -135,6 +139,7 @@ async def _collected(stream: AsyncIterator[Any], call: Call) -> _Chunks:
         async for chunk in stream:
             chunks.append(own_copy(chunk))
             send(chunks[-1])
+            await take_turns(len(chunks))
     finally:
         if inspect.isasyncgen(stream):
             await stream.aclose()

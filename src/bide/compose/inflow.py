@@ -2,13 +2,14 @@
 
 import asyncio
 import copy
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from functools import partial
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import aclosing, suppress
+from functools import cache, partial
 from typing import Any
 
 from bide.agents.payloads import Packed
-from bide.compose.annotations import Path, class_of
+from bide.compose.annotations import Path, choices, class_of, field_type
+from bide.compose.expected import Expected, expected
 from bide.compose.packing import NO_CHUNKS, Packer
 from bide.compose.parts import WHOLE, Node, Piece, shown
 from bide.compose.plan import Link
@@ -30,9 +31,7 @@ class Inflow:
         self._streams = [(link, token) for link, token in arrivals if isinstance(token, Stream)]
         self._holds = holds
         self.may_wait = bool(self._streams or holds)
-        self.has_chunks = (
-            bool(self._streams) and node.reads_early and not any(_needs_whole(link) for link, _ in arrivals)
-        )
+        self.has_chunks = bool(self._streams) and node.reads_early and not self._needs_whole()
 
     async def ready(self) -> None:
         """Wait until the node can start."""
@@ -54,27 +53,29 @@ class Inflow:
         except ValueError as error:
             raise self._unfit(error) from error.__cause__
 
-    async def chunks(self) -> AsyncIterator[Any]:
-        if self._node.merge or any(_needs_whole(link) for link, _ in self._arrivals):
-            yield self.value()
-            return
-        # A dict's chunk has only some of its keys, so it can't be held to its type.
-        is_partial = issubclass(class_of(self._node.takes.annotation) or object, dict)
-        owners: dict[Any, str] = {}
+    async def chunks(self) -> AsyncGenerator[Any, None]:
+        """Of the node's input type. If the first chunk isn't, such as part of a record, the whole comes as one."""
+        fit, count = _chunk_check(self._node.takes), 0
         try:
-            if constants := self._constants():
-                yield _assembled(constants)
-            async for link, chunk in self._interleaved():
-                for each in self._chunks_for(link, chunk, owners):
-                    checked = each if is_partial else self._node.takes.check(each)
-                    if not (checked == "" and isinstance(each, Message)):
-                        yield checked
-            if self._node.input_key is not None or any(
-                piece.take for link, _ in self._arrivals for piece in _pieces(link)
-            ):
-                self._whole()  # Only now does a missing key show.
+            if not self._needs_whole():
+                async with aclosing(self._unchecked()) as chunks:
+                    async for chunk in chunks:
+                        try:
+                            fitted = fit(chunk)
+                        except ValueError:
+                            if count:
+                                raise
+                            break
+                        # A model's last chunk has all but its text.
+                        if not (count and isinstance(chunk, Message) and fitted == ""):
+                            count += 1
+                            yield fitted
+                    else:
+                        return
         except ValueError as error:
             raise self._unfit(error) from error.__cause__
+        await self.settled()
+        yield self.value()
 
     async def relay(self, outlet: Outlet) -> Any:
         """Pass the chunks on, and return the value."""
@@ -84,6 +85,13 @@ class Inflow:
         if self.may_wait:
             await self.settled()
         return NO_CHUNKS if [_packed(token) for _, token in self._arrivals] == [NO_CHUNKS] else self.value()
+
+    def _needs_whole(self) -> bool:
+        """A record that is given only some of its fields would fill in the others."""
+        pieces = [piece for link, _ in self._arrivals for piece in _pieces(link)]
+        is_record = not issubclass(_sole_class(self._node.takes.annotation) or dict, Mapping)
+        by_field = is_record and self._node.input_key is None
+        return bool(self._node.merge) or any(piece.extract or (piece.put and by_field) for piece in pieces)
 
     def _unfit(self, error: ValueError) -> InvalidInput:
         return InvalidInput(f"The input of {shown(self._node.name)} is wrong: {error}.")
@@ -106,7 +114,20 @@ class Inflow:
         constants = self._node.constants
         return [("a constant", path, copy.deepcopy(value)) for path, value in constants.items()] if constants else []
 
-    async def _interleaved(self) -> AsyncIterator[tuple[Link | None, Any]]:
+    async def _unchecked(self) -> AsyncGenerator[Any, None]:
+        owners: dict[Any, str] = {}
+        if constants := self._constants():
+            yield _assembled(constants)
+        is_plain = self._node.input_key is None and all(_pieces(link) in (WHOLE, ()) for link, _ in self._arrivals)
+        async with aclosing(self._interleaved()) as arriving:
+            async for link, chunk in arriving:
+                as_it_is = is_plain and type(chunk) is not dict
+                for each in (chunk,) if as_it_is else self._chunks_for(link, chunk, owners):
+                    yield each
+        if self._node.input_key is not None or any(piece.take for link, _ in self._arrivals for piece in _pieces(link)):
+            self._whole()  # Only now does a missing key show.
+
+    async def _interleaved(self) -> AsyncGenerator[tuple[Link | None, Any], None]:
         queue: asyncio.Queue[tuple[Link | None, Stream, Any]] = asyncio.Queue()
         flowing = 0
         for link, token in self._arrivals:
@@ -146,8 +167,33 @@ class _NoField(ValueError):
     pass
 
 
-def _needs_whole(link: Link | None) -> bool:
-    return any(piece.extract for piece in _pieces(link))
+def _sole_class(annotation: Any) -> type | None:
+    kinds = {class_of(choice) for choice in choices(annotation)} - {type(None)}
+    return kinds.pop() if len(kinds) == 1 else None
+
+
+def _chunk_check(type: Expected) -> Callable[[Any], Any]:
+    """A chunk has only part of a text, or some keys of a dict, so it isn't held to what must be true of the whole."""
+    kind = _sole_class(type.annotation) or object
+
+    @cache
+    def check_at(key: Any) -> Callable[[Any], Any]:
+        try:
+            return _chunk_check(expected(field_type(type.annotation, (key,), reading=False)))
+        except LookupError:
+            return lambda item: item
+
+    def check(chunk: Any) -> Any:
+        if isinstance(chunk, str | Message):
+            if kind is str:
+                return chunk if isinstance(chunk, str) else chunk.text
+            if kind in (int, float):
+                raise ValueError("a chunk is text, which may be only some digits of a number")
+        if isinstance(chunk, dict) and issubclass(kind, Mapping):
+            return {key: check_at(key)(item) for key, item in chunk.items()}
+        return type.check(chunk)
+
+    return check
 
 
 def _pieces(link: Link | None) -> tuple[Piece, ...]:

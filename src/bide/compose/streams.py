@@ -14,6 +14,7 @@ from bide.messages import Block, Message, Reasoning, Text, Usage
 
 JOINABLE = (str, bytes, list, dict, Message, int, float, bool, type(None))
 STREAM_END = object()
+_CHUNKS_PER_TURN = 64
 
 
 class Broken(BaseException):
@@ -84,6 +85,12 @@ class Outlet:
 
 
 CLOSED = Outlet(None)
+
+
+async def take_turns(count: int) -> None:
+    """Without this, a producer that never waits would keep its readers, a cancel and other runs from going on."""
+    if count % _CHUNKS_PER_TURN == 1:
+        await asyncio.sleep(0)
 
 
 def own_copy(chunk: Any) -> Any:
