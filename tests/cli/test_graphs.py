@@ -37,10 +37,12 @@ def test_a_mistaken_edit_approves_nothing(bide, edit, message):
     assert bide.result("r")["status"] == "paused"
 
 
-def test_a_rejected_run_is_told_how_to_be_closed(bide):
+def test_a_rejected_run_can_be_closed_or_approved_after_all(bide):
     bide("run", "graphs.py", TEA, "--run-id", "r")
     done = bide("resume", "r", "--reject", "Too dear.")
-    assert done.status == 1 and "Too dear." in done.err and done.err.endswith("bide abandon r\n")
+    assert done.status == 1 and "Too dear." in done.err and "`bide abandon r` closes it" in done.err
+    assert bide("resume", "r").status == 3
+    assert bide("resume", "r", "--approve").out == "Paid 5 for tea.\n"
 
 
 def test_a_terminal_edits_a_value_field_by_field(bide):
@@ -62,7 +64,7 @@ def test_a_message_is_printed_and_edited_as_its_text(bide, server):
     server.default = "Hello."
     assert bide("run", "graphs.py:writer", "hi", "--run-id", "w") == (0, "Hello.\n", "  ▸ prompt\n  ▸ model\n")
     assert bide("show", "w").out.endswith("\n\nHello.\n")
-    assert bide("run", "graphs.py:both", "hi").out == '{"a": "Hello.", "b": "Hello."}\n'
+    assert bide("run", "graphs.py:both", '{"stays": "text"}').out == '{"a": "Hello.", "b": "Hello."}\n'
     bide("run", "graphs.py:reviewed", "hi", "--run-id", "r")
     assert bide("resume", "r", "--approve", "--edit", "value=42").out == "42\n"
     assert "│     ├─ asked" in bide("show", "r").out

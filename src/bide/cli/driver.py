@@ -144,8 +144,8 @@ class Driver:
         if isinstance(error, MissingStateKey):  # A resume would only fail in the same way.
             self._screen.note(f"Run {run_id} failed. Start a new one, with --state KEY=VALUE.")
         elif isinstance(error, Rejected) and not self._lost:
-            abandon = self._call.command("abandon", run_id)
-            self._screen.note(f"Run {run_id} failed, and stays rejected. Close it with: {abandon}")
+            resume, abandon = (self._call.command(name, run_id) for name in ("resume", "abandon"))
+            self._screen.note(f"Run {run_id} failed. `{resume}` asks again, and `{abandon}` closes it.")
         else:
             self._screen.note(self._how_to_resume(run_id, "failed"))
         if self._call.json:

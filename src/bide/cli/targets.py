@@ -49,7 +49,7 @@ def _can_run(value: object) -> bool:
 
 def as_input(root: BaseAgent, prompt: object) -> object:
     """A root that declares its input reads JSON text by itself. A graph that doesn't gets an object or list parsed."""
-    if isinstance(prompt, str) and hasattr(root, "_subgraph") and root._takes is Any:
+    if isinstance(prompt, str) and (graph := getattr(root, "_subgraph", None)) and graph.takes is Any:
         value = json_or_text(prompt)
         return value if isinstance(value, dict | list) else prompt
     return prompt
