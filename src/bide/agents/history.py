@@ -5,7 +5,7 @@ from itertools import chain
 
 from msgspec.structs import replace
 
-from bide.agents.payloads import AGENT_OUTCOME, CALL, CALL_OUTCOME, ENTRY, TURN
+from bide.agents.payloads import AGENT_OUTCOME, CALL, CALL_OUTCOME, ENTRY, NODE_ENTRY, TURN
 from bide.agents.prompts import Prompts
 from bide.engine.journal import Step
 from bide.messages import Message, Text, ToolCall
@@ -56,7 +56,7 @@ def visible_to(agent: Step, before_run: Sequence[Message], prompts: Prompts, lat
     for step in lineage[apart + 1 :]:
         assert step.parent
         parts = []
-        for sibling in reversed(step.parent.children.values()) if step.kind != "item" else ():
+        for sibling in reversed(step.parent.children.values()) if not _is_item(step) else ():
             if sibling.ended_before is not None and sibling.ended_before <= step.id:
                 parts.append(collect(sibling, [], prompts))
                 if (
@@ -70,6 +70,10 @@ def visible_to(agent: Step, before_run: Sequence[Message], prompts: Prompts, lat
             messages = _without_open_calls(messages)
         messages += _own_input(step)
     return messages
+
+
+def _is_item(step: Step) -> bool:
+    return step.kind == "item" or (step.kind == "node" and NODE_ENTRY.load(step.started.input).item is not None)
 
 
 def _last_set_apart(lineage: list[Step]) -> int:

@@ -44,7 +44,8 @@ class Invocation:
         if self._invoker.is_async:
             result = self._invoker.call(self._tool, self._values, self._ctx)
         else:
-            result = await in_thread(self._call_sync, self._deadline.abandon if self._deadline else None)
+            on_cancel = self._deadline.abandon if self._deadline else self._scope.hold_cancellation
+            result = await in_thread(self._call_sync, on_cancel)
         if not inspect.isasyncgen(result):
             result = await resolved(result)
             return result_json(list(result) if isinstance(result, Iterator) else result, self.media)

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,7 +15,7 @@ from bide.agents.payloads import PACKED, Packed
 from bide.agents.visit import Visit, note_place
 from bide.compose.expected import Expected
 from bide.compose.inflow import Inflow
-from bide.compose.packing import NO_CHUNKS, Packer
+from bide.compose.packing import Packer
 from bide.compose.parts import Node, shown
 from bide.compose.streams import Outlet
 from bide.context import Context
@@ -73,7 +74,7 @@ async def run_node(node: Node, caller: Call, inflow: Inflow, outlet: Outlet, sco
         if node.retries:
             scope.retry_if = partial(_should_retry, call)
         try:
-            packed = await scope.run(partial(_perform, call), PACKED)
+            packed = await _try_once(call)
             break
         except Exception as error:
             outlet.void()
@@ -82,8 +83,6 @@ async def run_node(node: Node, caller: Call, inflow: Inflow, outlet: Outlet, sco
                 raise
             await _wait_to_retry(parent, step, node.retries.delay(step.retries), error)
         scope = parent.again(step)
-    if scope.task and scope.task.cancelling():  # It came while a thread ran.
-        raise asyncio.CancelledError
     # A question that was asked stands, whatever the graph says now.
     if node.pause_after or (replayed and f"{step.key}#after:0" in parent.step.children):
         gate = parent.child("gate", f"{step.key}#after")
@@ -93,6 +92,15 @@ async def run_node(node: Node, caller: Call, inflow: Inflow, outlet: Outlet, sco
             note_place(error, gate.step)
             raise
     return packed
+
+
+async def _try_once(call: Call) -> Packed:
+    scope = call.scope
+    try:
+        return await scope.run(partial(_perform, call), PACKED)
+    finally:
+        if scope.task and scope.task.cancelling():  # It came while a thread ran, or the function swallowed it.
+            raise asyncio.CancelledError
 
 
 def _should_retry(call: Call, error: Exception) -> bool:
@@ -107,14 +115,25 @@ def _should_retry(call: Call, error: Exception) -> bool:
 
 
 async def _perform(call: Call, scope: Scope) -> Packed:
-    node, step = call.node, scope.step
+    try:
+        return await _ask_or_work(call)
+    except InvalidInput as error:
+        # After a deploy. As the node's own error, a map could collect it, and nobody would hear of the effect.
+        if not (scope.attempting or scope.position) and (scope.step.in_doubt or any(scope.step.doubts_below())):
+            raise scope.mismatch(f"another type of input than it began with ({str(error).rstrip('.')})") from None
+        raise
+
+
+async def _ask_or_work(call: Call) -> Packed:
+    node, scope, step = call.node, call.scope, call.scope.step
     if node.pause_before or _GATE in step.questions:
-        await call.inflow.settled()
-        value = call.packer.pack(call.inflow.value(), f"The input of {node.name!r}")
-        approved = _ask(scope, f"Paused before {node.name}.", value, node.takes, call.packer.pack)
+        approved = _ask(scope, f"Paused before {node.name}.", await _whole_input(call), node.takes, call.packer.pack)
         call.inflow = Inflow(node, [(None, approved)], call.packer)
+    if step.in_doubt and (not node.idempotent or questions.was_doubted(step)):
+        await _show_input(call)
     if known := questions.known_outcome(scope, node.gives.codec, node.idempotent):
         return call.pack(known.value)
+    scope.args = None
     if node.work.has_effect:
         return await questions.attempt(scope, partial(_effect, call), node.gives.codec)
     if step.in_doubt:
@@ -124,15 +143,31 @@ async def _perform(call: Call, scope: Scope) -> Packed:
     except OutcomeUnknown as doubt:
         if not (call.deadline and call.deadline.expired):
             raise
+        await _show_input(call)
         questions.put_in_doubt(scope, node.gives.codec, str(doubt))
+
+
+async def _whole_input(call: Call) -> Packed:
+    await call.inflow.settled()
+    return call.packer.pack(call.inflow.value(), f"The input of {call.node.name!r}")
+
+
+async def _show_input(call: Call) -> None:
+    """Whoever is asked if a node took effect needs to know on what."""
+    with suppress(Exception):  # If the input is wrong, the node says so once it runs.
+        call.scope.args = {"value": decode((await _whole_input(call)).json)}
 
 
 async def _effect(call: Call) -> Packed:
     try:
         return await _work(call)
+    except OutcomeUnknown:
+        await _show_input(call)
+        raise
     except UnstorableValue as error:
         if call.node.idempotent:
             raise
+        await _show_input(call)
         raise OutcomeUnknown(f"{error} The node did run: answer with its Outcome.") from error
 
 
@@ -165,7 +200,7 @@ def _ask(scope: Scope, info: str, value: Packed, type: Expected, pack: Callable[
         return pack(type.check(type.codec.load(encode(decision.args["value"]))), "The answer")
 
     def schema() -> dict[str, Any]:
-        return wrapped(type.codec.schema(), "value")
+        return wrapped(type.codec.schema(), "value") | {"additionalProperties": False}
 
     scope.args = {"value": decode(value.json)}
     return questions.ask(scope, _GATE, "confirm", info, schema, accept, digest([scope.args]))

@@ -37,7 +37,8 @@ async def traverse(plan: Plan, call: Call) -> Any:
             break
         scope.rewind()
     if scope.paused:
-        raise Pause
+        # A broken reader may go on with an answer that is given elsewhere.
+        raise scope.pause(Paused.FOR_STOP if traversal.was_broken else Paused.FOR_ANSWER)
     if traversal.was_broken:
         raise Broken
     await _close_abandoned(plan, scope)
@@ -51,7 +52,7 @@ class _Traversal:
     was_broken = False
     must_replay = False  # A node finished on a retry, after others had read chunks of its first attempt.
     _error: BaseException | None = None
-    _has_spare = False
+    _has_spare = _cancelled = False
     _busy = 0
 
     def __init__(self, plan: Plan, call: Call) -> None:
@@ -59,36 +60,38 @@ class _Traversal:
         self._execution, self._context = call.scope.execution, contextvars.copy_context()
         self._tokens = Tokens(plan, lambda place, arrivals: self._jobs.append(partial(self._visit, place, arrivals)))
         self._jobs: deque[Callable[[], Awaitable[None]]] = deque([partial(self._visit, plan.start, [])])
-        self._workers: list[asyncio.Task[None]] = []
+        self._workers: set[asyncio.Task[None]] = set()
         self._slots = asyncio.Semaphore(plan.max_concurrency) if plan.max_concurrency else None
         self._guesses: list[Stream] = []  # Decisions that were made on first chunks, and are not stored yet.
 
     async def run(self) -> None:
         self._wake()
-        cancellation = None
-        while self._workers:
-            workers, self._workers = self._workers, []
-            try:
-                await wait_out(workers, cancel=cancellation is not None)
-            except asyncio.CancelledError as error:
-                cancellation = error
-        if self._scope.halting:
-            self._scope.halting, self._execution.branches = False, self._execution.branches - 1
-        if ending := cancellation or self._error:
-            raise ending
+        try:
+            while self._workers:
+                await asyncio.wait(self._workers)
+        except asyncio.CancelledError:
+            self._cancelled = True
+            await wait_out(self._workers, cancel=True)
+            raise
+        finally:
+            if self._scope.halting:
+                self._scope.halting, self._execution.branches = False, self._execution.branches - 1
+        if self._error:
+            raise self._error
 
     def _wake(self) -> None:
         """Have one spare worker. It gets a job only if the others are waiting, so a line of nodes needs one task."""
         if not self._has_spare:
             self._has_spare = True
-            self._workers.append(asyncio.create_task(self._work(), context=self._context.copy()))
+            self._workers.add(worker := asyncio.create_task(self._work(), context=self._context.copy()))
+            worker.add_done_callback(self._workers.discard)
 
     async def _work(self) -> None:
         self._has_spare, is_extra = False, self._busy > 0
         self._busy += 1
         self._execution.branches += is_extra
         try:
-            while self._jobs:
+            while self._jobs and not self._cancelled:
                 job = self._jobs.popleft()
                 if self._jobs:
                     self._wake()
@@ -113,6 +116,8 @@ class _Traversal:
                 self._error = error
             if not self._scope.halting:
                 self._scope.halting, self._execution.branches = True, self._execution.branches + 1
+        if (self._error or self._scope.paused) and self._call.visit.on_halt:
+            self._call.visit.on_halt(self._scope)
 
     async def _visit(self, place: Place, arrivals: Arrivals) -> None:
         call, node, plan = self._call, place.node, self._plan

@@ -38,6 +38,7 @@ class Deadline:
 
     def abandon(self, thread: threading.Thread) -> bool:
         """A call that timed out may never return, so only closing the runner waits for its thread."""
-        if self.expired:
-            self._scope.execution.abandoned_threads.append(thread)
-        return self.expired
+        if not self.expired:
+            return self._scope.hold_cancellation(thread)
+        self._scope.execution.abandoned_threads.append(thread)
+        return True

@@ -10,7 +10,7 @@ from msgspec import Raw
 from bide.engine import records as r
 from bide.engine.repeats import restored
 from bide.engine.versions import Versions, is_shared
-from bide.values import Codec
+from bide.values import Codec, decode
 
 
 class Step:
@@ -74,6 +74,10 @@ class Question:
     step: Step
     asked: r.Asked
     answer: Raw | None = None
+
+    @property
+    def was_rejected(self) -> bool:
+        return self.asked.kind != "input" and self.answer is not None and decode(self.answer)["type"] == "reject"
 
 
 class Journal:
@@ -170,22 +174,24 @@ class Journal:
             return
         causes = [self.steps[cause] for cause in step.failed.causes]
         step.failed, step.ended_before = None, None if step.output is None else step.ended_before
-        if not causes:
-            return
-        # What the code did in reaction to the error no longer binds it to one path.
-        kept = min(cause.marks_at_failure for cause in causes)
-        for key in step.marks[kept:]:
-            if key in step.children and step.children[key].kind != "node":  # A graph reacts to no error.
-                step.children[key].optional = True
-        del step.marks[kept:]
-        yield step.id, kept
+        for question in step.questions.values():
+            if question.was_rejected:  # It opens again, since that answer could only fail the run once more.
+                question.answer = None
+        # What the code did in reaction to the error no longer binds it to one path. A graph reacts to no error.
+        if causes and causes[0].kind not in ("node", "gate", "branch"):
+            kept = min(cause.marks_at_failure for cause in causes)
+            for key in step.marks[kept:]:
+                if key in step.children:
+                    step.children[key].optional = True
+            del step.marks[kept:]
+            yield step.id, kept
         for cause in causes:
             yield from self._take_back(cause)
 
     def _forget_reactions(self, kept: dict[int, int]) -> None:
         """What `except` and `finally` wrote last is undone on resume, since they then run again or not at all."""
-        for key, writes in self.state.writes.items():
-            version = len(writes)
+        for key in dict.fromkeys(key for step in kept for _, key in self.writes.get(step, ())):
+            version = len(writes := self.state.writes[key])
             while version and not is_shared(key) and (last := writes[version - 1]).at >= kept.get(last.step, math.inf):
                 for accesses in self.reads, self.writes:
                     accesses.get(last.step, {}).pop((last.at, key), None)

@@ -99,7 +99,7 @@ def known_outcome(scope: Scope, codec: Codec, idempotent: bool) -> Outcome | Non
 async def attempt(scope: Scope, effect: Callable[[], Awaitable[T]], codec: Codec, args: Raw = NULL) -> T:
     """Run something that may have an effect, once the store knows that it is starting."""
     journal, step = scope.execution.journal, scope.step
-    was_cut_off = step.in_doubt
+    was_cut_off, scope.attempting = step.in_doubt, True
     journal.add(Attempted(step.id, args))
     try:
         await scope.execution.commit()

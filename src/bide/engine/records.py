@@ -101,7 +101,7 @@ class Failure(Struct, omit_defaults=True):
 class Failed(_Record, tag="fail"):
     """`causes` are the children whose errors this step passed on.
 
-    `cut_off` means that its caller cancelled it, and `retried` that it goes on as a failed run does on resume.
+    `cut_off` means that its effect is still in doubt, and `retried` that it goes on as a failed run does on resume.
     """
 
     step: int

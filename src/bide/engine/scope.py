@@ -41,7 +41,8 @@ class Scope:
     halting = False  # One child failed, so the others stop at their next safe point.
     forks = False  # Its children are separate lines of execution, so one that pauses holds up no other.
     retry_if: Callable[[Exception], bool] | None = None
-    held_cancellation = False  # It came while a thread ran, and is raised once that thread's result is stored.
+    _held_cancellation = False  # It came while a thread ran, and is raised once that thread's result is recorded.
+    attempting = False  # This execution has begun the step's effect.
     closed = False
     args: dict[str, Any] | None = None  # Shown with its questions.
     _state: State | None = None
@@ -117,6 +118,11 @@ class Scope:
             # The code cancelled this child and went on, which is what a timeout does. A replay must go on too.
             self.execution.journal.add(Failed(step.id, now(), failures.store(TimeoutError()), [], cut_off=True))
         self._dropped = ()
+
+    def hold_cancellation(self, thread: object) -> bool:
+        """For `in_thread`: wait for the thread."""
+        self._held_cancellation = True
+        return False
 
     def drop(self, child: Step, cancellation: asyncio.CancelledError) -> None:
         """Note that the code, not the run, cancelled a child."""
@@ -202,6 +208,8 @@ class Scope:
             self.closed, self._state = True, None  # Its copies may be large.
             parent._unfinished.discard(self)
             current.reset(token)
+            if self._held_cancellation:
+                raise asyncio.CancelledError
 
     def _replay_in_turn(self, child: Step) -> "asyncio.Future[None]":
         """Children that are replayed together end in the order in which they first did."""
@@ -282,8 +290,9 @@ class Scope:
 
     def fail(self, error: Exception) -> None:
         journal, retried = self.execution.journal, bool(self.retry_if and self.retry_if(error))
+        cut_off = self.step.in_doubt and not self.attempting  # Only a new attempt's error says how the effect went.
         with journal.state.lock:
-            journal.add(Failed(self.step.id, now(), failures.store(error), self._causes(error), retried=retried))
+            journal.add(Failed(self.step.id, now(), failures.store(error), self._causes(error), cut_off, retried))
             journal.extend(journal.undoing() if retried else ())
 
     def raise_error_beside(self, child: Step) -> None:

@@ -50,7 +50,7 @@ async def committed(scope: Scope, run: Callable[[], Awaitable[T]]) -> T:
             await scope.execution.commit()
             raise
         await scope.execution.commit()
-        if scope.execution.cancelled or scope.held_cancellation:
+        if scope.execution.cancelled:
             raise asyncio.CancelledError
     except asyncio.CancelledError as cancellation:
         if scope.parent and not scope.execution.cancelled:
@@ -67,13 +67,9 @@ def call(parent: Scope, name: str, fn: Callable[..., Any], args: Sequence[Any], 
     # Dependencies are never stored, and may differ on resume.
     storable = [None if arg is parent.execution.environment.deps else arg for arg in args]
 
-    def hold(thread: object) -> bool:
-        scope.held_cancellation = True
-        return False
-
     async def effect() -> Any:
         bound = partial(fn, *args)
-        value = await resolved(bound() if is_async(fn) else await in_thread(bound, hold))
+        value = await resolved(bound() if is_async(fn) else await in_thread(bound, scope.hold_cancellation))
         try:
             scope.save_callers_state()
             return _as_replayed(value, codec, f"step {name!r}")
