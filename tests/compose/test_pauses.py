@@ -237,6 +237,34 @@ async def test_rejecting_an_unknown_outcome_and_resuming_does_not_repeat_the_eff
     assert calls == ["pay"]
 
 
+@pytest.mark.parametrize("answer", [Rerun(), Outcome(None), Reject()])
+async def test_a_reader_that_was_cut_off_is_asked_about_though_its_branch_now_leads_elsewhere(
+    store: Store, answer: Any
+) -> None:
+    words, paid = ["look", "pay"], []
+
+    async def speak(value: str) -> AsyncIterator[str]:
+        yield words.pop()
+        while not paid:
+            await asyncio.sleep(0)
+        if words:
+            raise Crash
+
+    async def first(chunks: AsyncIterator[str]) -> str:
+        return await anext(chunks)
+
+    async def pay(chunks: AsyncIterator[str]) -> None:
+        paid.append(await anext(chunks))
+
+    flow = Chain("flow").append(speak, idempotent=True).branch(first, {"pay": pay, "look": str.upper})
+    job = Job(flow, store)
+    with pytest.raises(Crash):
+        await job.run("in")
+
+    assert asked(await job.resume()) == [("unknown_outcome", "flow/pay")]
+    assert ((await job.answer(answer)).output, paid) == ("LOOK", ["pay"])
+
+
 async def test_an_output_that_cannot_be_stored_is_asked_for(store: Store) -> None:
     job = Job(chain("flow", lambda value: object()), store)
 

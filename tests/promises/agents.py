@@ -42,6 +42,10 @@ def build(node: Node, world: World, place: Place = Place()) -> BaseAgent:
     world.kinds[place.name] = node.kind
     if node.kind == "custom":
         return _Custom(node, world, place)
+    if node.kind == "graph":
+        from tests.promises.graphs import build_graph  # Graphs and agents contain each other.
+
+        return build_graph(node, world, place)
     at = place.branch if node.kind == "parallel" else place.next
     children = [build(child, world, at(index)) for index, child in enumerate(node.children)]
     if node.kind == "model":
@@ -58,7 +62,7 @@ def _model_agent(node: Node, world: World, place: Place, children: list[BaseAgen
         within = replace(place, name=f"{place.name}t{turn}")
         for index, call in enumerate(calls):
             here = within.branch(index) if len(calls) > 1 and node.parallel_tools else within.next(index)
-            tools.append(_tool(call, world, replace(here, lane=None) if call.twice else here))
+            tools.append(build_tool(call, world, replace(here, lane=None) if call.twice else here))
             turns[-1] += [tools[-1]] * (1 + call.twice)
     return Agent(
         place.name,
@@ -110,12 +114,12 @@ class _Model:
         return calls
 
 
-def _tool(call: Call, world: World, place: Place) -> Tool:
+def build_tool(call: Call, world: World, place: Place) -> Tool:
     if call.agent:
         return build(call.agent, world, place).as_tool(include_history=call.twice)
     place = replace(place, guarded=True)
 
-    def finish(script: _Script, amount: int) -> str:
+    def finish(script: Script, amount: int) -> str:
         world.features.update([f"{call.style} tool"] + ["idempotent tool"] * call.idempotent)
         result = f"{script.close()} x {amount}"
         if call.finish == "effect":
@@ -127,13 +131,13 @@ def _tool(call: Call, world: World, place: Place) -> Tool:
         return result
 
     def in_thread(tag: str, ctx: Context, amount: int = 1) -> str:
-        script = _Script(world, ctx, place, tag)
+        script = Script(world, ctx, place, tag)
         for index, op in enumerate(call.body):
             script.do_now(op.kind, f"{tag}.{index}")
         return finish(script, amount)
 
     async def on_loop(tag: str, ctx: Context, amount: int = 1) -> str:
-        script = _Script(world, ctx, place, tag)
+        script = Script(world, ctx, place, tag)
         await script.do(call.body)
         try:
             return finish(script, amount)
@@ -151,9 +155,7 @@ class _Custom(BaseAgent):
         self._node, self._world, self._place = node, world, place
 
     async def run(self, ctx: Context, input: str) -> str:
-        key = f"entries of {self.name} for {input}"
-        ctx.state[key] = entry = ctx.state.get(key, 0) + 1
-        script = _Script(self._world, ctx, self._place, fingerprint(key, entry))
+        script = Script(self._world, ctx, self._place, tag_of_entry(self.name, input, ctx))
         await script.do(self._node.body)
         if self._node.ending == "exit":
             ctx.exit()
@@ -162,8 +164,15 @@ class _Custom(BaseAgent):
         return script.close()
 
 
-class _Script:
-    """One execution of the body of a tool, a custom agent or a map's function."""
+def tag_of_entry(name: str, input: Any, ctx: Context) -> str:
+    """An agent may be entered twice with one input."""
+    key = f"entries of {name} for {input}"
+    ctx.state[key] = entry = ctx.state.get(key, 0) + 1
+    return fingerprint(key, entry)
+
+
+class Script:
+    """One execution of the body of a tool, a custom agent, a node or a map's function."""
 
     def __init__(self, world: World, ctx: Context, place: Place, tag: str) -> None:
         self.ctx, self.tag = ctx, tag
@@ -260,7 +269,7 @@ class _Script:
         place = replace(place, lane=None, guarded=place.guarded or collect)
 
         async def each(ctx: Context, item: int) -> str:
-            script = _Script(self._world, ctx, place, f"{tag}.{item}")
+            script = Script(self._world, ctx, place, f"{tag}.{item}")
             await script.do(op.body)
             result = script.close()
             if collect and item == 0:

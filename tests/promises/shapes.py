@@ -1,4 +1,4 @@
-"""Random trees of agents, as plain data that Hypothesis can print and shrink."""
+"""Random trees of agents and graphs, as plain data that Hypothesis can print and shrink."""
 
 from typing import NamedTuple, TypeVar
 
@@ -12,7 +12,8 @@ UPDATES = ("update", "update_app_key")
 MAPS = ("map", "map_collect")
 RUNS = ("run", "gather")
 FAILURES = ("flaky_step", "flaky_code")
-KINDS = ("model", "custom", "sequential", "parallel", "loop")
+KINDS = ("model", "custom", "sequential", "parallel", "loop", "graph")
+WORKS = ("function", "sync", "speaker", "reader", "relay", "model", "tool", "agent", "subgraph", "map", "map_collect")
 
 
 class Op(NamedTuple):
@@ -35,6 +36,21 @@ class Call(NamedTuple):
     twice: bool = False
 
 
+class Stage(NamedTuple):
+    """A node of a graph. It follows the stages `after`, or else START, and its branch may lead `back` to one."""
+
+    work: str
+    after: tuple[int, ...] = ()
+    call: Call = Call("async", "effect")
+    agent: "Node | None" = None
+    inner: "tuple[Stage, ...]" = ()
+    branch: str = ""
+    back: int | None = None
+    pause: str = ""
+    retried: bool = False
+    flaky: bool = False
+
+
 class Node(NamedTuple):
     kind: str
     children: "tuple[Node, ...]" = ()
@@ -43,6 +59,8 @@ class Node(NamedTuple):
     ending: str = "answer"
     flaky: bool = False
     parallel_tools: bool = True
+    stages: tuple[Stage, ...] = ()
+    max_concurrency: int | None = None
 
 
 class _Shaper:
@@ -52,9 +70,11 @@ class _Shaper:
         self._choices = iter(choices)
         self._room = self._pick(1, 2, 3, 4, 5, 6)  # Nesting stops after this many agents.
 
-    def node(self, in_loop: bool = False) -> Node:
+    def node(self, in_loop: bool = False, graphs: int = 1) -> Node:
         self._room -= 1
-        kind = self._pick(*KINDS) if self._room > 0 else self._pick("model", "custom")
+        kind = self._pick(*(KINDS[:-1] if self._room > 0 else KINDS[:2]), *["graph"] * graphs)
+        if kind == "graph":
+            return Node(kind, stages=self._stages(2, 5), max_concurrency=self._pick(None, None, 1, 2))
         ending = self._pick("answer", "answer", "answer", "exit", *["exit_loop"] * 4 * in_loop)
         if kind == "custom":
             return Node(kind, body=self._body(READS + WRITES + STEPS + UPDATES + FAILURES, 1, 5), ending=ending)
@@ -66,15 +86,42 @@ class _Shaper:
         ending = "transfer" if children or self._rarely() else ending
         return Node(kind, children, turns, ending=ending, flaky=self._rarely(), parallel_tools=not self._rarely())
 
+    def _stages(self, least: int, most: int) -> tuple[Stage, ...]:
+        stages: list[Stage] = []
+        for index in self._some(least, most):
+            after = {self._pick(index - 1, index - 1, *range(-1, index)) for _ in self._some(1, 2)} - {-1}
+            stage = self._stage(reads=bool(after) and stages[max(after)].work in ("speaker", "relay", "model"))
+            back = self._pick(index, *after) if self._rarely() else None
+            branch = self._pick("value", "chunk") if back is not None or self._pick(False, False, True) else ""
+            stages.append(stage._replace(after=tuple(sorted(after)), branch=branch, back=back))
+        return tuple(stages)
+
+    def _stage(self, reads: bool = False) -> Stage:
+        plain = WORKS[: WORKS.index("agent")]
+        work = self._pick(*plain, *WORKS[len(plain) :] * (1 + (self._room > 0)), *["reader", "relay"] * 6 * reads)
+        pause = self._pick("before", "after") if self._rarely() else ""
+        stage = Stage(work, pause=pause, retried=self._pick(False, False, True), flaky=self._pick(False, False, True))
+        if work in plain or self._room < 0:
+            work = work if work in plain else "speaker"
+            call = self._leaf("sync" if work == "sync" else "async", ("effect", "effect", "return"), self._rarely())
+            return stage._replace(work=work, call=call)
+        if work == "agent":
+            return stage._replace(agent=self.node())
+        self._room -= 1
+        return stage._replace(inner=self._stages(1, 3) if work == "subgraph" else (self._stage(),))
+
     def _call(self) -> Call:
         style, confirm, twice = self._pick("async", "sync", "agent"), self._rarely(), self._rarely()
         if style == "agent" and self._room > 0:
             return Call(style, agent=self.node(), twice=twice)
-        finish, idempotent = self._pick("effect", "effect", "return", "fail"), self._pick(False, True)
+        return self._leaf(style, ("effect", "effect", "return", "fail"), confirm)._replace(twice=twice)
+
+    def _leaf(self, style: str, finishes: tuple[str, ...], confirm: bool) -> Call:
+        finish, idempotent = self._pick(*finishes), self._pick(False, True)
         # An Outcome stands for a call's result. It can't bring back the writes that were lost with that result.
         kinds = READS if finish == "effect" and not idempotent else READS + WRITES
         body = self._body(kinds, 0, 2, nests=False) if style == "sync" else self._body(kinds + STEPS + UPDATES, 0, 3)
-        return Call("sync" if style == "sync" else "async", finish, body, None, idempotent, confirm, twice)
+        return Call("sync" if style == "sync" else "async", finish, body, None, idempotent, confirm)
 
     def _body(self, kinds: tuple[str, ...], least: int, most: int, nests: bool = True) -> tuple[Op, ...]:
         return tuple(self._op(kinds, nests) for _ in self._some(least, most))
@@ -98,4 +145,4 @@ class _Shaper:
 
 def trees() -> st.SearchStrategy[Node]:
     # With a draw for each choice, Hypothesis spends most of its examples on near copies of earlier ones.
-    return st.binary(min_size=160, max_size=160).map(lambda choices: _Shaper(choices).node())
+    return st.binary(min_size=256, max_size=256).map(lambda choices: _Shaper(choices).node(graphs=4))

@@ -13,17 +13,19 @@ from bide.engine.journal import Journal
 from bide.engine.records import Attempted, Read, Record, Wrote
 from bide.stores import Batch, RunInfo
 from bide.values import encode
-from tests.promises.shapes import Call, Node, Op
+from tests.promises.shapes import Call, Node, Op, Stage
 from tests.promises.test_lost_owner import check_a_lost_owner_is_fenced_off
 from tests.promises.test_random_trees import compare, every_crash
 
 # Random trees catch all these faults too, but each by whichever symptom comes first.
 BUYER = Node("model", turns=((Call("async", finish="effect"),),))
 CLERK = Node("custom", body=tuple(map(Op, ["read", "set", "append", "step", "update", "ask", "step"])))
+TEAM = Node("sequential", (BUYER, CLERK))
+GRAPH = Node("graph", stages=(Stage("speaker"), Stage("reader", after=(0,)), Stage("function", after=(1,))))
 
 
-def crash_at_every_commit() -> None:
-    assert asyncio.run(compare(Node("sequential", (BUYER, CLERK)), 0, [every_crash]))
+def crash_at_every_commit(tree: Node = TEAM) -> None:
+    assert asyncio.run(compare(tree, 0, [every_crash]))
 
 
 def never_store(monkeypatch: pytest.MonkeyPatch, is_lost: Callable[[Record], bool]) -> None:
@@ -31,8 +33,9 @@ def never_store(monkeypatch: pytest.MonkeyPatch, is_lost: Callable[[Record], boo
     monkeypatch.setattr(execution, "encode", lambda records: encode([each for each in records if not is_lost(each)]))
 
 
-def test_the_unbroken_engine_passes() -> None:
-    crash_at_every_commit()
+@pytest.mark.parametrize("tree", [TEAM, GRAPH], ids=["agents", "graph"])
+def test_the_unbroken_engine_passes(tree: Node) -> None:
+    crash_at_every_commit(tree)
 
 
 async def test_skipping_the_owner_check_is_noticed(store: Store, monkeypatch: pytest.MonkeyPatch) -> None:
@@ -52,11 +55,12 @@ async def test_skipping_the_owner_check_is_noticed(store: Store, monkeypatch: py
         await check_a_lost_owner_is_fenced_off(store)
 
 
-def test_not_storing_that_an_effect_began_is_noticed(monkeypatch: pytest.MonkeyPatch) -> None:
+@pytest.mark.parametrize("tree", [TEAM, GRAPH], ids=["agents", "graph"])
+def test_not_storing_that_an_effect_began_is_noticed(monkeypatch: pytest.MonkeyPatch, tree: Node) -> None:
     never_store(monkeypatch, lambda record: isinstance(record, Attempted))
 
     with pytest.raises(AssertionError, match="took effect twice"):
-        crash_at_every_commit()
+        crash_at_every_commit(tree)
 
 
 def test_asking_the_model_again_on_resume_is_noticed(monkeypatch: pytest.MonkeyPatch) -> None:

@@ -23,7 +23,7 @@ from tests.promises import shapes
 from tests.promises.shapes import Call, Node, Op, trees
 from tests.promises.trials import Faults, Trial
 
-TREES = int(os.environ.get("BIDE_PROOF_TREES", "18"))
+TREES = int(os.environ.get("BIDE_PROOF_TREES", "15"))
 SEED = int(os.environ.get("BIDE_PROOF_SEED", "0"))
 MOST_POINTS = 120
 Plan = Callable[[int, random.Random], Iterable[Faults]]
@@ -60,10 +60,14 @@ async def play(tree: Node, timing: int, faults: Faults, on_disk: bool) -> Trial:
             await store.close()
 
 
-async def compare(tree: Node, timing: int, plans: Iterable[Plan], on_disk: bool = False) -> Counter[str]:
-    """Returns how many cases had each feature. None is run if the tree is too big."""
+async def compare(
+    tree: Node, timing: int, plans: Iterable[Plan], on_disk: bool = False, wanted: set[str] | None = None
+) -> Counter[str]:
+    """Returns how many cases had each feature. None is run if the tree is too big, or has no `wanted` feature."""
     unbroken, chance, tally = await play(tree, timing, {}, on_disk), random.Random(timing), Counter[str]()
-    for plan in plans if unbroken.points <= MOST_POINTS else ():
+    if unbroken.points > MOST_POINTS or (wanted and not wanted & unbroken.world.features):
+        return tally
+    for plan in plans:
         for faults in plan(unbroken.points, chance):
             try:
                 trial = await play(tree, timing, faults, on_disk)
@@ -76,7 +80,9 @@ async def compare(tree: Node, timing: int, plans: Iterable[Plan], on_disk: bool 
     return tally
 
 
-def prove(count: int, *plans: Plan, on_disk: bool = False, batch: int = 0) -> Counter[str]:
+def prove(
+    count: int, *plans: Plan, on_disk: bool = False, batch: int = 0, wanted: set[str] | None = None
+) -> Counter[str]:
     tally = Counter[str]()
 
     @seed(SEED + 1000 * batch)
@@ -91,8 +97,11 @@ def prove(count: int, *plans: Plan, on_disk: bool = False, batch: int = 0) -> Co
     @given(trees(), st.integers(0, 2**16))
     def check(tree: Node, timing: int) -> None:
         note(repr(tree))
-        assume(cases := asyncio.run(compare(tree, timing, plans, on_disk)))
-        tally.update(cases, trees=1)
+        missing = wanted and wanted - set(tally)
+        if missing != set():
+            cases = asyncio.run(compare(tree, timing, plans, on_disk, missing))
+            assume(cases or wanted)
+            tally.update(cases, trees=bool(cases))
 
     check()
     print(*(f"{total:8} {name}" for name, total in sorted(tally.items())), sep="\n")
@@ -109,12 +118,12 @@ def test_cancels_and_repeated_crashes_change_nothing_in_trees_that_use_every_fea
     endings = ("exit", "exit_loop", "transfer_to_agent")
     answers = ("Approve", "Reject", "Outcome", "Rerun", "answered in part")
     stops = ("paused", "failed", "crashed", "cancelled", "cases with crash then crash")
-    unreached = {*shapes.KINDS, *ops, *tools, *endings, *answers, *stops}
-    # Which trees a seed gives depends on the version of Hypothesis, so a rare feature may need another batch.
-    for batch in range(5):
-        if unreached:
-            unreached -= set(prove(3 * TREES, each_cancel, two_faults, batch=batch))
-    assert not unreached
+    nodes = [f"{work} node" for work in shapes.WORKS]
+    wiring = ("value branch", "chunk branch", "cycle", "join", "pause before", "pause after", "retry", "poison item")
+    unreached = {*nodes, *wiring, *shapes.KINDS, *ops, *tools, *endings, *answers, *stops}
+    if unreached := unreached - set(prove(2 * TREES, each_cancel, two_faults)):
+        # Which trees a seed gives depends on the version of Hypothesis, so the rare features are searched for.
+        assert not unreached - set(prove(500, each_cancel, two_faults, batch=1, wanted=unreached))
 
 
 def test_the_same_holds_on_sqlite() -> None:

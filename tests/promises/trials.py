@@ -10,7 +10,7 @@ from bide import events as e
 from bide.stores import Batch, RunInfo
 from tests.promises.agents import build
 from tests.promises.shapes import Node
-from tests.promises.world import Flaky, World, tag_of
+from tests.promises.world import TAG_LENGTH, Flaky, World, tag_of
 from tests.support import Crash
 
 RUN_ID = "trial"
@@ -145,8 +145,11 @@ class Trial:
                 case e.MessageEvent():
                     world.finished.add(event.message.text)
                 case e.ToolEnd():
-                    world.finished.update([event.call.id] if event.result else [])
+                    world.finished.update([event.call.arguments.get("tag")] if event.result else [])
                     world.features.update(["agent tool"] if event.call.name in world.kinds else [])
+                case e.NodeEnd() if event.name in world.kinds and not event.error:
+                    world.finished.update([event.output[-TAG_LENGTH:]] if event.kind == "function" else [])
+                    world.features.add(f"{world.kinds[event.name]} node")
                 case e.StepEnd():
                     world.finished.add(event.name)
                 case e.Interrupted() if event.interrupt.kind != "unknown_outcome":
@@ -160,7 +163,9 @@ class Trial:
         for interrupt in waiting:
             tag = tag_of(interrupt)
             if interrupt.kind == "unknown_outcome":
-                assert self._losses, f"nothing cut off {tag}, but its outcome is unknown: {interrupt.info}"
+                # A reader is also cut off when its stream pauses or fails.
+                is_reader = world.kinds.get(interrupt.path[-1]) in ("reader", "relay")
+                assert self._losses or is_reader, f"nothing cut off {tag}, but its outcome is unknown: {interrupt.info}"
             else:
                 assert tag not in world.answered, f"{tag} was asked again"
                 assert self._ids.setdefault((interrupt.kind, tag), interrupt.id) == interrupt.id, f"{tag} has a new id"
@@ -173,6 +178,8 @@ def _is_on_path(event: Any) -> bool:
     """Not the errors that failed the run, which a crash may lose, nor state changes, whose merging is a race."""
     if isinstance(event, e.ToolEnd):
         return event.result is not None
-    if isinstance(event, e.AgentEnd | e.ModelEnd | e.StepEnd):
+    if isinstance(event, e.AgentEnd | e.ModelEnd | e.StepEnd | e.NodeEnd):
         return not event.error
-    return isinstance(event, e.AgentStart | e.ModelStart | e.ToolStart | e.StepStart | e.Transfer)
+    return isinstance(
+        event, e.AgentStart | e.ModelStart | e.ToolStart | e.StepStart | e.NodeStart | e.Branched | e.Transfer
+    )

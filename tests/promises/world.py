@@ -7,8 +7,10 @@ import threading
 from collections import Counter
 from typing import Any
 
-from bide import Approve, Interrupt, Outcome, Reject, Rerun
+from bide import Approve, Interrupt, Message, Outcome, Reject, Rerun
 from tests.support import Crash
+
+TAG_LENGTH = 12
 
 
 class Flaky(Exception):
@@ -16,7 +18,18 @@ class Flaky(Exception):
 
 
 def fingerprint(*parts: Any) -> str:
-    return hashlib.blake2b(repr(parts).encode(), digest_size=6).hexdigest()
+    return hashlib.blake2b(repr(parts).encode(), digest_size=TAG_LENGTH // 2).hexdigest()
+
+
+def text_of(value: Any) -> str:
+    """The same for a value that passes between nodes as for its JSON."""
+    if isinstance(value, dict) and "role" in value:
+        return "".join(block["text"] for block in value["content"])
+    if isinstance(value, list | dict):
+        return fingerprint(*map(text_of, value.values() if isinstance(value, dict) else value))
+    if isinstance(value, Exception):
+        return f"{type(value).__name__}: {value}"
+    return value.text if isinstance(value, Message) else str(value)
 
 
 class World:
@@ -29,7 +42,7 @@ class World:
         self.finished: set[str] = set()  # The calls whose end has been seen in the store.
         self.effects: dict[str, Any] = {}
         self.answered: set[str] = set()
-        self.kinds: dict[str, str] = {}  # Of the agents, by name.
+        self.kinds: dict[str, str] = {}  # Of the agents and nodes, by name.
         self.features: set[str] = set()  # What the run really did, of all that a tree can do.
         self.problems: list[str] = []  # Not raised, because the tool or agent around them might catch that.
         self._keys: dict[str, str] = {}
@@ -75,7 +88,15 @@ class World:
         if interrupt.kind == "input":
             answer = fingerprint(tag)
         elif interrupt.kind == "confirm":
-            choices = Approve(), Approve(), Approve({"tag": tag, "amount": 2}), Reject("Too much.")
+            if interrupt.tool:
+                choices = [Approve(), Approve(), Approve({"tag": tag, "amount": 2})]
+                choices += [Reject("Too much.")] * (interrupt.call_id == tag)  # It would fail a node.
+            else:
+                self.features.add(f"pause {interrupt.info.split()[1]}")
+                choices = [
+                    Approve(),
+                    *[Approve({"value": fingerprint(tag)})] * isinstance(interrupt.args["value"], str),
+                ]
             answer = choices[int(fingerprint(tag), 16) % len(choices)]
         else:
             answer = Outcome(self.effects[tag]) if tag in self.effects else Rerun()
@@ -86,4 +107,9 @@ class World:
 def tag_of(interrupt: Interrupt) -> str:
     if interrupt.kind == "input":
         return interrupt.info
-    return interrupt.call_id or interrupt.address.rpartition("/")[2].rpartition(":")[0]
+    if interrupt.tool:
+        return interrupt.args["tag"]
+    if interrupt.kind == "confirm":
+        return fingerprint(interrupt.info, interrupt.args)
+    name = interrupt.address.rpartition("/")[2].rpartition(":")[0]
+    return fingerprint(name, text_of(interrupt.args["value"])) if interrupt.args else name

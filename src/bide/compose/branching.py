@@ -3,8 +3,7 @@
 from collections.abc import Hashable
 from typing import Any
 
-from bide.agents.visit import note_place
-from bide.compose.calling import Call
+from bide.compose.calling import Call, run_beside
 from bide.compose.inflow import Inflow
 from bide.compose.parts import Branch, shown
 from bide.compose.plan import Link, Place
@@ -24,11 +23,7 @@ async def decide(place: Place, key: str, token: Token, caller: Call, guessed: Pi
         return await _picks(place, token, caller, scope) if guessed is None else guessed
 
     scope = caller.scope.child("branch", f"{key}#branch")
-    try:
-        picks = await scope.run(body, PLAIN)
-    except Exception as error:
-        note_place(error, scope.step)
-        raise
+    picks = await run_beside(scope, body, PLAIN)
     if len(links := links_to(place, picks)) < len(picks):
         raise scope.mismatch(f"a branch that can't lead to {', '.join(map(shown, picks))}, as it first did")
     return links

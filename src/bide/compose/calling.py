@@ -2,11 +2,11 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from msgspec import Raw
 
@@ -28,8 +28,9 @@ from bide.errors import InvalidInput, NodeTimeout, OutcomeUnknown, Rejected, Too
 from bide.events import Retry
 from bide.interrupts import Reject
 from bide.schemas import wrapped
-from bide.values import decode, digest, encode
+from bide.values import Codec, decode, digest, encode
 
+T = TypeVar("T")
 log = logging.getLogger("bide")
 _GATE = "?confirm"
 _NEVER_RETRIED = (InvalidInput, Rejected, TooManySteps)
@@ -61,14 +62,12 @@ class Call:
             checked = node.gives.check(output)
         except ValueError as error:
             raise UnstorableValue(f"{name} is wrong: {error}.") from None
-        # A TypedDict would silently lose the keys that it doesn't name.
-        return self.packer.pack({**output, **checked} if type(output) is type(checked) is dict else checked, name)
+        return self.packer.pack(checked, name)
 
 
 async def run_node(node: Node, caller: Call, inflow: Inflow, outlet: Outlet, scope: Scope) -> Packed:
     """Run a node at the address of `scope`. A retry is a resume of the node, so nothing that finished in it repeats."""
     step, parent = scope.step, caller.scope
-    replayed = step.finished
     while True:
         call = Call(node, scope, caller.visit, caller.packer, inflow, outlet)
         if node.retries:
@@ -84,14 +83,18 @@ async def run_node(node: Node, caller: Call, inflow: Inflow, outlet: Outlet, sco
             await _wait_to_retry(parent, step, node.retries.delay(step.retries), error)
         scope = parent.again(step)
     # A question that was asked stands, whatever the graph says now.
-    if node.pause_after or (replayed and f"{step.key}#after:0" in parent.step.children):
-        gate = parent.child("gate", f"{step.key}#after")
-        try:
-            return await gate.run(partial(_pause_after, call, packed), PACKED)
-        except Exception as error:
-            note_place(error, gate.step)
-            raise
+    if node.pause_after or f"{step.key}#after:0" in parent.step.children:
+        return await run_beside(parent.child("gate", f"{step.key}#after"), partial(_pause_after, call, packed), PACKED)
     return packed
+
+
+async def run_beside(scope: Scope, body: Callable[[Scope], Awaitable[T]], codec: Codec) -> T:
+    """Run a step that follows a node, and whose errors name that node."""
+    try:
+        return await scope.run(body, codec)
+    except Exception as error:
+        note_place(error, scope.step)
+        raise
 
 
 async def _try_once(call: Call) -> Packed:

@@ -202,7 +202,8 @@ class Scope:
             parent.pause(self.paused or Paused.FOR_STOP)
             raise
         except Exception as error:
-            parent._raised.append((error, step))
+            if step.finished:  # An attempt that is retried causes nothing, and its traceback would hold much.
+                parent._raised.append((error, step))
             raise
         finally:
             self.closed, self._state = True, None  # Its copies may be large.
