@@ -1,6 +1,6 @@
 """An agent development kit in which every run is durable."""
 
-from bide.agents import Agent, BaseAgent, LoopAgent, ParallelAgent, SequentialAgent
+from bide.agents import Agent, BaseAgent, LoopAgent, Middleware, ModelRequest, ParallelAgent, SequentialAgent
 from bide.context import Context
 from bide.errors import (
     BideError,
@@ -38,7 +38,7 @@ from bide.messages import Audio, File, Image, Message, ToolCall, Video
 from bide.models import Model, Settings
 from bide.runner import Result, Run, Runner
 from bide.stores import Store
-from bide.tools import Tool, tool
+from bide.tools import Tool, Toolset, tool
 
 __all__ = [
     "Agent",
@@ -57,9 +57,11 @@ __all__ = [
     "InvalidOutput",
     "LoopAgent",
     "Message",
+    "Middleware",
     "MissingStateKey",
     "Model",
     "ModelError",
+    "ModelRequest",
     "Outcome",
     "OutcomeUnknown",
     "ParallelAgent",
@@ -89,6 +91,7 @@ __all__ = [
     "Tool",
     "ToolCall",
     "ToolError",
+    "Toolset",
     "UnknownInterrupt",
     "UnstorableValue",
     "UnsupportedContent",

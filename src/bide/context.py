@@ -1,7 +1,7 @@
 """What a tool or a custom agent can do inside a run."""
 
 import hashlib
-from collections.abc import Awaitable, Callable, Iterable, MutableMapping
+from collections.abc import Awaitable, Callable, Iterable, MutableMapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVarTuple, overload
 
 from msgspec import Raw, Struct
@@ -18,7 +18,10 @@ from bide.values import codec_for
 
 if TYPE_CHECKING:
     from bide.agents.base import BaseAgent
+    from bide.agents.usage import ModelCall
     from bide.agents.visit import Visit
+    from bide.messages import Message
+    from bide.models import Model, Settings, ToolSpec
 
 D = TypeVar("D", default=Any)
 T = TypeVar("T")
@@ -37,6 +40,8 @@ class Actions(Struct, omit_defaults=True):
 
 class Context(Generic[D]):
     """Take it through a parameter annotated `Context`, which the model never sees."""
+
+    _explain: Callable[[Exception], str | None] | None = None
 
     def __init__(self, scope: Scope, visit: "Visit", call_id: str | None = None, *, read_only: bool = False) -> None:
         self._scope, self._visit, self._execution = scope, visit, scope.execution
@@ -96,9 +101,35 @@ class Context(Generic[D]):
         """Run `fn(*args)` once and store its result, which is rebuilt from its return annotation."""
         return steps.call(self._line(), name, fn, args, idempotent)
 
-    def run(self, agent: "BaseAgent[T]", input: Any = None) -> Awaitable[T]:
-        """Run an agent and return its output. With no `input`, it gets that of the agent that calls it."""
-        return self._visit.run_child(self._line(), agent, input)
+    def run(self, agent: "BaseAgent[T]", input: Any = None, *, include_history: bool = False) -> Awaitable[T]:
+        """Run an agent and return its output. With no `input`, it gets that of the agent that calls it.
+
+        From a tool, a node or a hook around a call, an agent sees only its `input`, unless `include_history` is set.
+        """
+        return self._visit.run_child(self._line(), agent, input, include_history)
+
+    def generate(
+        self,
+        model: "Model | str",
+        messages: "Sequence[Message]",
+        *,
+        tools: "Sequence[ToolSpec]" = (),
+        settings: "Settings | None" = None,
+    ) -> "Awaitable[Message]":
+        """Call a model as a step. It counts in the run's usage, but joins no history and passes no middleware."""
+        from bide.agents.asking import generate
+
+        return generate(self._line(), model, messages, tools, settings)
+
+    @property
+    def model_calls(self) -> "Sequence[ModelCall]":
+        """The requests of the whole run that have ended, nested agents and earlier stretches included, in order."""
+        calls: list[ModelCall] = self._execution.environment.ledger.calls()
+        return calls
+
+    def explain(self, error: Exception) -> str | None:
+        """In `wrap_tool`: what the model would be told of an error from `call_next`. None if it would fail the run."""
+        return self._explain(error) if self._explain else None
 
     @overload
     def map(
@@ -165,7 +196,7 @@ class Context(Generic[D]):
         self._act().transfer = name
 
     def _act(self) -> Actions:
-        if self._line(awaited=False) is not self._scope or self._scope.step.kind not in ("tool", "agent"):
+        if self._line(awaited=False) is not self._scope or self._scope.step.kind not in ("tool", "call", "agent"):
             raise UsageError("Only a tool or agent itself can exit, transfer or leave a loop, not its steps or items.")
         self._actions = self._actions or Actions()
         return self._actions

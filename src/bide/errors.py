@@ -134,6 +134,10 @@ class Rejected(BideError):
     """A person answered a step's unknown outcome, or a pause at a node, with `Reject`."""
 
 
+class CallRejected(Rejected):
+    """A person rejected a tool call. The message is what the model is told."""
+
+
 class ModelError(BideError):
     """A model call failed.
 

@@ -106,7 +106,10 @@ class AgentEnd(_Stored, frozen=True, tag="agent_end"):
 
 
 class ModelStart(_Stored, frozen=True, tag="model_start"):
+    """A request to a model. Under middleware, one reply may take several or none."""
+
     type: ClassVar[Literal["model_start"]] = "model_start"
+    model: str = ""
 
 
 class MessageEvent(_Stored, frozen=True, tag="message"):

@@ -1,24 +1,28 @@
 """The model agent: ask the model, run the tools that it calls, and ask again."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, Literal
+import copy
+from collections.abc import Sequence
+from typing import Any, Literal, Self
 
 from msgspec.structs import replace
 from typing_extensions import TypeForm
 
+from bide.agents.asking import model_step
 from bide.agents.base import BaseAgent, T_co
 from bide.agents.calls import Calls, ToolErrors
 from bide.agents.conversation import ANSWER_TOOL, MAX_RESULT_CHARS, TRANSFER_TOOL, AsContext
 from bide.agents.dialogue import Dialogue
 from bide.agents.instructions import Instruction
+from bide.agents.middleware import Middleware
 from bide.agents.output import OutputType
 from bide.agents.payloads import TURN, CallOutcome, Input
+from bide.agents.toolbox import GivenTools, tools_by_name, toolsets_in
 from bide.context import Actions, Context
 from bide.engine.state import check_key
 from bide.errors import InvalidOutput, TooManyTurns, UnstorableValue, UsageError
 from bide.messages import ToolCall
 from bide.models import Model, Settings, resolve_model
-from bide.tools import Tool, tool
+from bide.tools import Tool, Toolset
 from bide.values import PLAIN, as_text, check_plain, decode, describe
 
 
@@ -30,8 +34,9 @@ class Agent(BaseAgent[T_co]):
         model: A model, or a string such as `"openai:gpt-5"`.
         instruction: Text in which `{key}` and `{key?}` are filled from state, or a function of the context.
         description: What it is for, as other agents' models read it.
-        tools: Typed functions and `Tool`s.
+        tools: Typed functions, `Tool`s and `Toolset`s.
         sub_agents: Agents that it can transfer to.
+        middleware: Code around it and its calls. The first is outermost.
         output_type: The type of its answer, such as a pydantic model, a dataclass or a TypedDict. The default is text.
         input_type: The type that its input must have, and its schema as a tool.
         output_key: The state key that gets its answer.
@@ -60,8 +65,9 @@ class Agent(BaseAgent[T_co]):
         model: Model | str,
         instruction: Instruction = "",
         description: str = "",
-        tools: Sequence[Tool | Callable[..., Any]] = (),
+        tools: GivenTools = (),
         sub_agents: Sequence[BaseAgent] = (),
+        middleware: Sequence[Middleware] = (),
         output_type: TypeForm[T_co] = str,  # type: ignore[assignment]
         input_type: Any = None,
         output_key: str | None = None,
@@ -79,18 +85,20 @@ class Agent(BaseAgent[T_co]):
         max_result_chars: int = MAX_RESULT_CHARS,
         settings: Settings | None = None,
     ) -> None:
-        super().__init__(name, description, sub_agents)
+        self._arguments = {key: value for key, value in locals().items() if key not in ("self", "__class__")}
+        BaseAgent.__init__(self, name, description, sub_agents, middleware=middleware)
         if tool_errors not in ("type", "show", "raise") or on_max_turns not in ("raise", "answer"):
             raise UsageError("tool_errors is 'type', 'show' or 'raise', and on_max_turns is 'raise' or 'answer'.")
         if max_turns < 1 or max_result_chars < 1 or max_corrections < 0:
             raise UsageError(f"{name!r} needs max_turns and max_result_chars of 1 or more, and no limit below 0.")
         if not all(isinstance(text, str) or callable(text) for text in (instruction, global_instruction)):
             raise UsageError(f"An instruction of {name!r} must be text or a function of the context.")
-        if not isinstance(settings, Settings | None) or isinstance(tools, Tool) or callable(tools):
+        if not isinstance(settings, Settings | None) or isinstance(tools, Tool | Toolset) or callable(tools):
             raise UsageError(f"The settings of {name!r} must be a bide.Settings, and its tools a list.")
         if output_key is not None:
             check_key(output_key, user_id="")
         self.model, self.settings, self.tools = resolve_model(model), settings, tools_by_name(name, tools)
+        self.toolsets = toolsets_in(tools)
         self.instruction, self.global_instruction = instruction, global_instruction
         self.input_type, self.output_key, self.hand_over_to = input_type, output_key, hand_over_to
         self.include_history, self.as_context = include_history, as_context
@@ -101,18 +109,26 @@ class Agent(BaseAgent[T_co]):
         self._output_codec = self._output.codec if self._output else PLAIN
         self.parallel_tools, self.tool_errors, self.max_result_chars = parallel_tools, tool_errors, max_result_chars
 
+    def copy(self, **changes: Any) -> Self:
+        """The same agent, as if it had been made with these arguments."""
+        other = copy.copy(self)
+        vars(other).pop("_takes", None)
+        Agent.__init__(other, **self._arguments | changes)
+        return other
+
     async def run(self, ctx: Context[Any], input: Any) -> Any:
         scope, dialogue = ctx._scope, Dialogue(self, ctx)
-        calls = Calls(ctx, dialogue.tools, self.tool_errors, self.parallel_tools)
+        calls = Calls(ctx, dialogue.toolbox, self.tool_errors, self.parallel_tools)
         for number in range(1, self.max_turns + 1):
             dialogue.last_turn = number == self.max_turns and self.on_max_turns == "answer"
             scope.safe_point("after_tools")
-            turn = await scope.child("model", "model").run(dialogue.ask, TURN)
+            dialogue.toolbox.forget()
+            turn = await model_step(scope, self.model, dialogue.stack).run(dialogue.ask, TURN)
             dialogue.take(turn)
             tool_calls = turn.reply.tool_calls
             if tool_calls and (not dialogue.last_turn or all(call.name == ANSWER_TOOL for call in tool_calls)):
                 scope.safe_point("after_model")
-                outcomes = await calls.run(tool_calls, cut_off=turn.reply.finish_reason == "length")
+                outcomes = await calls.run(tool_calls, turn.reply.finish_reason == "length", turn.hidden)
                 if self._output and (unanswered := _without_hasty_answer(tool_calls, outcomes)):
                     outcomes, dialogue.note = unanswered, scope.execution.environment.prompts.answer_too_soon
                 if any(outcome.actions for outcome in outcomes):
@@ -148,21 +164,11 @@ class Agent(BaseAgent[T_co]):
         ends_early = self.sub_agents or (self.tools and not self._output)
         return Any if ends_early else self.output_type or str
 
+    def _toolsets(self) -> list[Toolset]:
+        return self.toolsets
+
     def _load_input(self, input: Input) -> None:
         """The model reads the input in the history."""
-
-
-def tools_by_name(agent: str, tools: Sequence[Tool | Callable[..., Any]]) -> dict[str, Tool]:
-    named: dict[str, Tool] = {}
-    for given in tools:
-        if isinstance(given, BaseAgent):
-            raise UsageError(f"{given.name!r} is an agent. Pass its .as_tool() as a tool, or list it in sub_agents.")
-        made = given if isinstance(given, Tool) else tool(given)
-        made.prepare()
-        if made.name in named or made.name in (TRANSFER_TOOL, ANSWER_TOOL):
-            raise UsageError(f"{agent!r} has two tools named {made.name!r}. Rename one with tool(fn, name=...).")
-        named[made.name] = made
-    return named
 
 
 def _without_hasty_answer(calls: list[ToolCall], outcomes: list[CallOutcome]) -> list[CallOutcome] | None:

@@ -13,7 +13,7 @@ from bide.values import codec_for
 
 class AgentTool(Tool):
     _agent: BaseAgent
-    _replayed = True
+    replayed = True
 
     def __init__(self, agent: BaseAgent, include_history: bool) -> None:
         if not agent.description:

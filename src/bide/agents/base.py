@@ -1,11 +1,12 @@
 """What all agents have in common, and where each sits in its tree."""
 
+import copy
 import inspect
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Generic
+from typing import TYPE_CHECKING, Any, Generic, Self
 
 import msgspec
 from msgspec import Raw
@@ -13,6 +14,7 @@ from typing_extensions import TypeVar
 
 from bide.agents.conversation import with_call_ids
 from bide.agents.instructions import Instruction
+from bide.agents.middleware import Middleware, checked
 from bide.agents.payloads import Input
 from bide.context import Context
 from bide.engine.journal import Step
@@ -23,7 +25,7 @@ from bide.schemas import to_json
 from bide.values import PLAIN, Codec, check_name, codec_for, describe, encode
 
 if TYPE_CHECKING:
-    from bide.tools import Tool
+    from bide.tools import Tool, Toolset
 
 T_co = TypeVar("T_co", covariant=True, default=Any)
 
@@ -40,13 +42,23 @@ class BaseAgent(Generic[T_co]):
     global_instruction: Instruction = ""
     _speaks = True  # Its output joins the history, since no model wrote it there.
     _transfers = False  # Its sub-agents may transfer to it and to each other.
+    _can_rerun = True  # Within one entry, for middleware.
     _to_parent = _to_peers = False
+    middleware: Sequence[Middleware] = ()
 
-    def __init__(self, name: str, description: str = "", sub_agents: "Sequence[BaseAgent]" = ()) -> None:
+    def __init__(
+        self,
+        name: str,
+        description: str = "",
+        sub_agents: "Sequence[BaseAgent]" = (),
+        *,
+        middleware: Sequence[Middleware] = (),
+    ) -> None:
         check_name(name, "An agent's name")
         if name == "user" or not name.strip():
             raise UsageError(f"An agent can't be named {name!r}. Choose another name.")
         self.name, self.description, self.sub_agents = name, description, tuple(sub_agents)
+        self.middleware = checked(middleware)
         if strays := [child for child in self.sub_agents if not isinstance(child, BaseAgent)]:
             raise UsageError(f"The sub-agents of {name!r} must be agents, and {strays[0]!r:.100} is not.")
         self._tree: dict[str, BaseAgent] = {name: self}
@@ -73,6 +85,15 @@ class BaseAgent(Generic[T_co]):
 
         return draw(self)
 
+    def copy(self, **changes: Any) -> Self:
+        """The same agent with another `description`, `middleware`, `output_key` or `hand_over_to`."""
+        if unknown := changes.keys() - {"description", "middleware", "output_key", "hand_over_to"}:
+            raise UsageError(f"A copy of {self!r} can't have another {min(unknown)}.")
+        other = copy.copy(self)
+        vars(other).update(changes, _tree=self._tree | {self.name: other})
+        other.middleware = checked(other.middleware)
+        return other
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r})"
 
@@ -90,6 +111,9 @@ class BaseAgent(Generic[T_co]):
                 yield from tool._agent._everyone() if tool._agent else ()
             for inner in agent._in_nodes():
                 yield from inner._everyone()
+
+    def _toolsets(self) -> "list[Toolset]":
+        return []
 
     def _in_nodes(self) -> "Iterable[BaseAgent]":
         """The agents that its nodes run, if it is a graph."""
@@ -148,6 +172,10 @@ class BaseAgent(Generic[T_co]):
             except ValueError as error:
                 problem = describe(error)
         raise self._unfit(problem)
+
+    def _input_value(self, input: Input) -> Any:
+        """The input as middleware sees it."""
+        return BaseAgent._load_input(self, input)
 
     def _load_input(self, input: Input) -> Any:
         if input.messages:

@@ -1,166 +1,196 @@
-"""A tool call, from the model's request to its result: validate, confirm, run, and report what went wrong."""
+"""A reply's tool calls as steps: through middleware to their tools, and what the model is told of an error."""
 
-import inspect
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from functools import partial
 from typing import Any, Literal
 
 from msgspec import Raw
 from msgspec.structs import replace
 
-from bide.agents.invocation import Invocation
-from bide.agents.payloads import CALL_OUTCOME, CallOutcome
+from bide.agents.base import missing
+from bide.agents.confirming import Confirming, edit_note
+from bide.agents.live import announcer
+from bide.agents.payloads import CALL, CALL_ENTRY, CALL_OUTCOME, CallEntry, CallOutcome
 from bide.agents.prompts import Prompts
+from bide.agents.toolbox import Toolbox
 from bide.context import Actions, Context
-from bide.engine import failures, questions
-from bide.engine.records import NULL
+from bide.engine import failures
+from bide.engine.journal import Step
 from bide.engine.scope import Scope
-from bide.errors import Rejected, ToolError
-from bide.interrupts import Approve, Reject
+from bide.engine.steps import stored
+from bide.errors import BideError, CallRejected, ToolError
+from bide.events import LiveEvent
 from bide.messages import Media, ToolCall
+from bide.schemas import result_json, to_json
 from bide.tools import Tool
-from bide.tools.base import predicate_of
-from bide.values import PLAIN, decode, describe, encode, scrub
+from bide.values import as_text, decode, encode, scrub
 
 log = logging.getLogger("bide")
-_CONFIRM = "?confirm"
 ToolErrors = Literal["type", "show", "raise"]
+Announce = Callable[[LiveEvent], None]
 
 
 class Calls:
     """Runs the calls of one model's replies. If `errors` is None, no model made the call, so every refusal raises."""
 
-    def __init__(self, ctx: Context[Any], tools: dict[str, Tool], errors: ToolErrors | None, parallel: bool) -> None:
-        self._scope, self._visit, self._tools = ctx._scope, ctx._visit, tools
-        self._errors, self._parallel = errors, parallel
+    _cut_off = False
+    _hidden: Collection[str] = ()
+
+    def __init__(self, ctx: Context[Any], toolbox: Toolbox, errors: ToolErrors | None, parallel: bool) -> None:
+        self._scope, self._visit, self._toolbox = ctx._scope, ctx._visit, toolbox
+        self._errors, self._parallel, self._stack = errors, parallel, ctx._visit.stack("tool")
         self._prompts: Prompts = ctx._execution.environment.prompts
 
-    async def run(self, calls: list[ToolCall], cut_off: bool) -> list[CallOutcome]:
+    async def run(
+        self, calls: list[ToolCall], cut_off: bool = False, hidden: Collection[str] = ()
+    ) -> list[CallOutcome]:
+        self._cut_off, self._hidden = cut_off, hidden
         if len(calls) > 1 and self._parallel:
-            started = [
-                partial(self._start(call).run, partial(self._call, call, cut_off), CALL_OUTCOME) for call in calls
-            ]
+            started = [partial(self._start(call).run, partial(self._call, call), CALL_OUTCOME) for call in calls]
             return await self._scope.join(started)
-        return [await self._start(call).run(partial(self._call, call, cut_off), CALL_OUTCOME) for call in calls]
+        return [await self._start(call).run(partial(self._call, call), CALL_OUTCOME) for call in calls]
 
     def _start(self, call: ToolCall) -> Scope:
-        unsigned = replace(call, provider="", opaque=None) if call.provider else call  # The reply has its signature.
-        return self._scope.child("tool", call.name, Raw(encode(unsigned)))
+        is_lent = call.name not in self._toolbox.declared
+        # The reply has its signature.
+        entry = CallEntry(call.name, call.arguments, call.id, call.malformed, bool(self._stack), is_lent)
+        return self._scope.child("tool", call.name, Raw(encode(entry)))
 
-    async def _call(self, call: ToolCall, cut_off: bool, scope: Scope) -> CallOutcome:
-        prompts, tool = self._prompts, self._tools.get(call.name)
-        if tool is None:
-            return _refusal(prompts.unknown_tool.format(tool=call.name, tools=", ".join(self._tools) or "none"))
-        if call.malformed is not None:
-            return _refusal(prompts.malformed_arguments.format(text=call.malformed[:1000]))
-        if cut_off:
-            return _refusal(prompts.reply_cut_off)
-        attempt = _Call(tool, call, Context(scope, self._visit, call.id), prompts)
+    async def _call(self, call: ToolCall, scope: Scope) -> CallOutcome:
+        # A call keeps the form that it began in, whatever middleware a deploy has added or removed.
+        is_new = scope.step.id >= scope.execution.first_new_step
+        wrapped = _Wrapped(self, call, scope) if (self._stack if is_new else _is_wrapped(scope.step)) else None
         try:
-            outcome = await attempt.run(hides_errors=self._errors == "type")
-        except ToolError as error:
-            outcome = _refusal(scrub(str(error)))
+            outcome = await (wrapped.run() if wrapped else self._execute(call, None, scope))
         except Exception as error:
-            # An agent inside a tool fails the run, which can then be resumed inside it with nothing repeated.
-            if self._errors in ("raise", None) or (tool._replayed and scope.step.children):
+            if (told := self._explain(wrapped.source_of(error) if wrapped else scope.step, error)) is None:
                 raise
-            log.warning("Tool %r of agent %r failed", call.name, self._visit.seat.agent.name, exc_info=error)
-            whole = str(failures.store(error))
-            shown = whole if self._errors == "show" else type(error).__name__
-            outcome = _refusal(prompts.tool_failed.format(error=shown), whole)
-        if outcome.is_error and self._errors is None:
-            raise (ToolError if outcome.error else Rejected)(decode(outcome.value))
-        return replace(outcome, note=attempt.note) if attempt.note else outcome
+            whole = None if isinstance(error, CallRejected) else told
+            if not isinstance(error, ToolError | CallRejected):
+                log.warning("Tool %r of agent %r failed", call.name, self._visit.seat.agent.name, exc_info=error)
+                whole = str(failures.store(error))
+            outcome = CallOutcome(Raw(encode(told)), is_error=True, error=whole)
+        inner = wrapped.latest if wrapped else scope.step
+        note = edit_note(inner, self._prompts) if inner and inner.questions else ""
+        return replace(outcome, note=note) if note else outcome
+
+    def _explain(self, source: Step | None, error: Exception) -> str | None:
+        """`source` is the step of the tool that raised it. An error of middleware's own has none."""
+        if self._errors and isinstance(error, ToolError | CallRejected):
+            return scrub(str(error))
+        # An agent inside a tool fails the run, which can then be resumed inside it with nothing repeated.
+        if self._errors in ("raise", None) or source is None or (source.children and not source.attempts):
+            return None
+        shown = str(failures.store(error)) if self._errors == "show" else type(error).__name__
+        return self._prompts.tool_failed.format(error=shown)
+
+    async def _execute(self, call: ToolCall, announce: Announce | None, scope: Scope) -> CallOutcome:
+        prompts = self._prompts
+        tool = self._toolbox.fixed.get(call.name) or await self._lent(call.name, scope)
+        if tool is None or call.name in self._hidden:
+            known = [name for name in self._toolbox.fixed | (self._toolbox.current or {}) if name not in self._hidden]
+            refusal = prompts.hidden_tool if tool else prompts.unknown_tool
+            raise ToolError(refusal.format(tool=call.name, tools=", ".join(known) or "none"))
+        if call.malformed is not None:
+            raise ToolError(prompts.malformed_arguments.format(text=call.malformed[:1000]))
+        if self._cut_off:
+            raise ToolError(prompts.reply_cut_off)
+        confirming = Confirming(tool, call, Context(scope, self._visit, call.id), prompts)
+        return await confirming.run(self._errors == "type", announce)
+
+    async def _lent(self, name: str, scope: Scope) -> Tool | None:
+        toolbox, execution, step = self._toolbox, scope.execution, scope.step
+        if (tools := toolbox.current) is None:
+            await execution.commit()
+            try:
+                tools = await toolbox.refresh(Context(scope, self._visit, read_only=True))
+            except Exception as error:
+                failure = BideError(f"A toolset of {toolbox.owner!r} failed: {failures.store(error)}. Resume the run.")
+                failure.__cause__ = error
+                raise execution.abort(failure) from error
+        if name not in tools and (step.attempts or step.questions or step.children):
+            raise execution.abort(missing(f"the tool {name!r}", toolbox.owner))
+        return tools.get(name)
 
 
-def _refusal(text: str, error: str | None = None) -> CallOutcome:
-    return CallOutcome(Raw(encode(text)), is_error=True, error=error or text)
+def _is_wrapped(step: Step) -> bool:
+    return bool(CALL_ENTRY.load(step.started.input).wrapped)
 
 
-class _Call:
-    note = ""
+class _Wrapped:
+    """One call on its way through middleware. Each time that reaches the tool is a step of its own."""
 
-    def __init__(self, tool: Tool, call: ToolCall, ctx: Context[Any], prompts: Prompts) -> None:
-        self._tool, self._invoker, self._call = tool, tool.prepare(), call
-        self._ctx, self._scope, self._prompts = ctx, ctx._scope, prompts
+    latest: Step | None = None
+    _outcome: CallOutcome | None = None
 
-    async def run(self, hides_errors: bool) -> CallOutcome:
-        tool, scope, prompts = self._tool, self._scope, self._prompts
-        step, parameters = scope.step, self._invoker.parameters
-        scope.args = decode(step.pinned_args) or self._call.arguments
-        if question := step.questions.get(_CONFIRM):
-            self._take_arguments(decode(question.asked.args), question.answer)
+    def __init__(self, calls: Calls, call: ToolCall, scope: Scope) -> None:
+        self._calls, self._call, self._scope, self._stack = calls, call, scope, calls._stack
+        self._announce = announcer(scope)
+        self._held: list[LiveEvent] = []
+
+    def source_of(self, error: Exception) -> Step | None:
+        step = self._scope.failed_child(error)
+        return step if step and step.kind == "call" else None
+
+    async def run(self) -> CallOutcome:
+        scope = self._scope
+        ctx: Context[Any] = Context(scope, self._calls._visit, self._call.id)
+        ctx._explain = lambda error: self._calls._explain(self.source_of(error), error)
+        await scope.execution.commit()  # Hooks may take long, and the model's reply is not stored yet.
         try:
-            if known := questions.known_outcome(scope, PLAIN, tool.idempotent):
-                return self._outcome(encode(known.value))
-        except Rejected as rejection:
-            return self._rejected(str(rejection))
-        # A question that was asked stands, whatever the tool says now. A call that has begun is past asking.
-        asks = bool(question)
-        if not question:
-            try:
-                values = parameters.validate(scope.args)
-            except ValueError as error:
-                text = prompts.interrupted + prompts.reason if step.attempts else prompts.invalid_arguments
-                return _refusal(text.format(reason=describe(error)))
-            asks = bool(tool.confirm) and not step.attempts and await self._needs_approval(values)
-            if asks or parameters.vary:
-                scope.args = parameters.show(values, scope.args)
-        if asks:
-            decision = questions.ask(scope, _CONFIRM, "confirm", self._hint(), lambda: tool.schema, self._accept)
-            if isinstance(decision, Reject):
-                return self._rejected(decision.reason)
-            values = decision
-        invocation = Invocation(tool, self._call, values, self._ctx)
-        if tool._replayed:
-            return self._outcome(await scope.settle(invocation.result()), invocation.media)
-        pinned = Raw(encode(scope.args)) if parameters.vary and not asks else NULL
-        result = await questions.attempt(scope, partial(invocation.effect, hides_errors), PLAIN, pinned)
-        return self._outcome(result, invocation.media)
+            result = await scope.settle(self._stack.run(ctx, self._enter, CALL.load(scope.step.started.input)))
+        except Exception as error:
+            if ctx.explain(error) is not None:
+                await self._settle_doubts(scope.step.children.values())
+            raise
+        await self._settle_doubts(scope.step.children.values())
+        for step in scope.skipped():
+            step.optional |= step.kind == "call"
+        scope.check_nothing_skipped()
+        inner, actions = self._outcome, ctx._actions
+        if inner and inner.actions:
+            own = actions or Actions()
+            actions = Actions(
+                *(getattr(own, name) or getattr(inner.actions, name) for name in Actions.__struct_fields__)
+            )
+        if inner and _is_same(result, _result_of(inner)):
+            for delta in self._held:
+                self._announce(delta)
+            return replace(inner, actions=actions)
+        media: list[Media] = []
+        return CallOutcome(Raw(result_json(result, media)), actions=actions, media=tuple(media))
 
-    def _hint(self) -> str:
-        summary = self._tool.description.partition("\n")[0]
-        return f"{self._tool.name} needs approval. {summary}".strip()
+    async def _enter(self, call: ToolCall) -> Any:
+        skipped = self._scope.skipped()
+        await self._settle_doubts([step for step in self._scope.step.children.values() if step not in skipped])
+        arguments = decode(to_json(call.arguments, f"The arguments that middleware gave {call.name!r}"))
+        entry = CallEntry(call.name, arguments, self._call.id, call.malformed if not arguments else None)
+        scope = self._scope.child("call", "call", Raw(encode(entry)))
+        self.latest, self._outcome, self._held = scope.step, None, []
+        self._outcome = outcome = await self._run(scope)
+        return _result_of(outcome)
 
-    def _take_arguments(self, shown: dict[str, Any], answer: Raw | None) -> None:
-        """What runs is what the person saw, with their edits."""
-        decision = None if answer is None else questions.decode_decision(answer)
-        self._shown = self._scope.args = shown
-        if isinstance(decision, Approve) and decision.args is not None:
-            still_taken = self._tool.schema.get("properties", {})
-            self._scope.args = {name: value for name, value in shown.items() if name in still_taken} | decision.args
-            if self._scope.args != shown:
-                self.note = self._prompts.edited.format(arguments=encode(self._scope.args).decode())
+    async def _run(self, scope: Scope) -> CallOutcome:
+        # What was recorded runs, so no hook can change a call after a person has seen it.
+        call = CALL.load(scope.step.started.input)
+        announce = self._held.append if self._stack.holds_deltas else self._announce
+        return await stored(scope, partial(scope.run, partial(self._calls._execute, call, announce), CALL_OUTCOME))
 
-    def _accept(self, answer: Raw) -> Reject | dict[str, Any]:
-        if isinstance(decision := questions.decode_decision(answer), Reject):
-            return decision
-        approved, self._scope.args = self._scope.args or {}, self._shown  # If it is refused, the same is asked again.
-        values = self._invoker.parameters.validate(approved)
-        self._scope.args = approved
-        return values
+    async def _settle_doubts(self, steps: Collection[Step]) -> None:
+        """A hook that cuts a call off, as with a timeout, or skips it after a crash, must not hide its effect."""
+        for step in list(steps):
+            if step.kind == "call" and not (step.finished or self._scope.is_running(step)):
+                is_doubtful = step.in_doubt and not step.idempotent
+                if is_doubtful or any(step.doubts_below()):
+                    with suppress(CallRejected):
+                        await self._run(self._scope.again(step))
 
-    async def _needs_approval(self, values: dict[str, Any]) -> bool:
-        ctx: Context[Any] = Context(self._scope, self._ctx._visit, self._call.id, read_only=True)
-        verdict = predicate_of(self._tool)(dict(values), ctx)
-        if inspect.isawaitable(verdict):
-            try:
-                await self._scope.execution.commit()  # It may take long, and the model's reply is not stored yet.
-                verdict = await verdict
-            finally:
-                if inspect.iscoroutine(verdict):
-                    verdict.close()
-        ctx._check_unchanged()
-        return bool(verdict)
 
-    def _rejected(self, reason: str) -> CallOutcome:
-        text = self._prompts.outcome_rejected if self._scope.step.attempts else self._prompts.rejected
-        told = text + (self._prompts.reason.format(reason=reason) if reason else "")
-        return CallOutcome(Raw(encode(told)), is_error=True)
+def _result_of(outcome: CallOutcome) -> Any:
+    return [as_text(outcome.value), *outcome.media] if outcome.media else decode(outcome.value)
 
-    def _outcome(self, result: bytes, media: Sequence[Media] = ()) -> CallOutcome:
-        actions = self._ctx._actions
-        if self._tool.return_directly:
-            actions = replace(actions or Actions(), return_directly=True)
-        return CallOutcome(Raw(result), actions=actions, media=tuple(media))
+
+def _is_same(result: Any, original: Any) -> bool:
+    return type(result) is type(original) and bool(result == original)

@@ -2,11 +2,12 @@
 
 import secrets
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from msgspec.structs import replace
 
 from bide.agents.prompts import Prompts
+from bide.errors import UsageError
 from bide.messages import Message, ServerToolCall, Text, ToolCall, ToolResult
 from bide.values import encode
 
@@ -60,6 +61,34 @@ def paired(messages: Iterable[Message], prompts: Prompts) -> list[Message]:
                 [stand_in] = ordered[place].tool_results
                 ordered[place] = replace(ordered[place], content=(replace(result, call_id=stand_in.call_id),))
     return ordered
+
+
+def made_valid(messages: list[Message], prompts: Prompts) -> list[Message]:
+    """A history that middleware has cut or rewritten, as every provider takes it."""
+    if not all(isinstance(message, Message) for message in messages):
+        raise UsageError("A request's messages must be of type Message.")
+    calls: list[str] = []
+    for message in messages:
+        if message.role == "tool":
+            if not calls or [result.call_id for result in message.tool_results] != [calls.pop(0)]:
+                calls = [""]
+                break
+        elif calls or not all(calls := [call.id for call in message.tool_calls]):
+            break
+    if calls:
+        messages = paired(with_call_ids(messages), prompts)
+    first = next((index for index, message in enumerate(messages) if message.role != "system"), len(messages))
+    if first == len(messages) or messages[first].role != "user":
+        messages = [*messages[:first], Message.user(prompts.go_on), *messages[first:]]
+    return messages
+
+
+def rewritten(messages: list[Message], old: Sequence[Message], new: Sequence[Message]) -> list[Message]:
+    """The history with the last occurrence of an input replaced."""
+    for start in reversed(range(len(messages) - len(old) + 1)) if old else ():
+        if messages[start : start + len(old)] == list(old):
+            return [*messages[:start], *new, *messages[start + len(old) :]]
+    return [*messages, *new]
 
 
 def without_calls(messages: Iterable[Message], *tools: str) -> list[Message]:

@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from bide.agents import conversation, history, instructions, replies
+from bide.agents import asking, conversation, history, instructions, replies
 from bide.agents.live import announcer
 from bide.agents.payloads import Turn
 from bide.agents.prompts import Prompts
+from bide.agents.toolbox import Toolbox
 from bide.agents.transfer import TransferTool
 from bide.agents.visit import Environment
 from bide.context import Context
@@ -17,7 +18,7 @@ from bide.errors import InvalidOutput, UsageError
 from bide.messages import Message
 from bide.models.base import OutputMode, Request, RunMemory, output_mode_of
 from bide.models.settings import NO_SETTINGS
-from bide.tools import exit_loop
+from bide.tools import Tool, exit_loop
 
 if TYPE_CHECKING:
     from bide.agents.agent import Agent
@@ -39,17 +40,21 @@ class Dialogue:
         self._environment: Environment = ctx._scope.execution.environment
         prompts = self._environment.prompts
         self._prompts: Prompts = prompts
+        self.stack, middleware = self._visit.stack("model"), self._visit.middleware
         self._settings = self._environment.settings_for(ctx._scope.step, agent.settings or NO_SETTINGS)
-        self.tools = agent.tools
+        lent = [*agent.toolsets, *(tool for each in middleware for tool in each.tools)]
+        self.toolbox = toolbox = Toolbox(agent.name, agent.tools, lent)
         self._instructions = [self._environment.global_instruction, agent.instruction]
+        self._instructions += [each.instruction for each in middleware]
         self._additions: list[str] = []
         if targets := self._visit.seat.targets():
             transfer = TransferTool(targets, prompts)
-            self.tools, self._additions = agent.tools | {transfer.name: transfer}, [transfer.instruction]
-        self._specs = list(self.tools.values())
+            toolbox.fixed, self._additions = toolbox.fixed | {transfer.name: transfer}, [transfer.instruction]
+        self._specs = list(toolbox.fixed.values())
         if self._output:
             self._ask_for_output()
-        if (choice := self._settings.tool_choice) not in _NO_TOOL_NAMED and choice not in self.tools:
+        choice = self._settings.tool_choice
+        if choice not in _NO_TOOL_NAMED and choice not in toolbox.fixed and not toolbox.toolsets:
             raise UsageError(f"tool_choice is 'auto', 'none', 'required' or a tool of {agent.name!r}, not {choice!r}.")
         self._system: list[Message] | None = None
         self._messages: list[Message] = []
@@ -60,6 +65,8 @@ class Dialogue:
     def _earlier(self, scope: Scope) -> list[Message]:
         agent, prompts = self._agent, self._prompts
         earlier = history.visible_to(scope.step, self._environment.history, prompts, not agent.include_history)
+        for old, new in self._visit.rewrites:
+            earlier = conversation.rewritten(earlier, old.as_messages(), new.as_messages())
         earlier = conversation.with_plain_answers(conversation.paired(earlier, prompts), agent.name)
         if self._environment.hide_transfers:
             earlier = conversation.without_calls(earlier, conversation.TRANSFER_TOOL)
@@ -71,8 +78,10 @@ class Dialogue:
     def _ask_for_output(self) -> None:
         output = self._output
         assert output
-        self.tools = self.tools | {output.tool.name: output.tool}
-        self._mode = self._output_mode(with_tools=bool(self._specs or self._settings.server_tools))
+        self.toolbox.fixed = self.toolbox.fixed | {output.tool.name: output.tool}
+        self._mode = self._output_mode(
+            with_tools=bool(self._specs or self.toolbox.toolsets or self._settings.server_tools)
+        )
         self._how_to_answer = self._in_json = self._prompts.answer_in_json.format(schema=output.schema_text)
         if self._settings.tool_choice == "required":
             self._mode = "tool"
@@ -116,15 +125,21 @@ class Dialogue:
         await scope.execution.commit()
         system = self._system if self._system is not None else await self._system_message(scope)
         before = [replace(Message.user(self.note), author=self._agent.name)] if self.note else []
-        request = self._request(system + self._messages + before)
-        response = await replies.receive(self._agent.model, request, announcer(scope))
-        reply = replies.signed(response.reply, self._agent.name, self._call_ids)
-        if response.kept:
-            before += conversation.paired([replace(each, author=reply.author) for each in response.kept], self._prompts)
-        return Turn(reply, tuple(before), self._correction(reply))
+        specs = self._specs
+        if self.toolbox.toolsets:
+            specs = [*specs, *(await self.toolbox.refresh(Context(scope, self._visit, read_only=True))).values()]
+        request = self._request(system + self._messages + before, specs)
 
-    def _request(self, messages: list[Message]) -> Request:
-        tools, settings, prompts, output = self._specs, self._settings, self._prompts, self._output
+        def judge(turn: Turn) -> Turn:
+            reply = replies.signed(turn.reply, self._agent.name, self._call_ids)
+            kept = [replace(each, author=reply.author) for each in turn.before]
+            added = (*before, *conversation.paired(kept, self._prompts)) if kept else tuple(before)
+            return Turn(reply, added, self._correction(reply), turn.hidden)
+
+        return await asking.ask(scope, self._visit, self._agent.model, request, announcer(scope), judge)
+
+    def _request(self, messages: list[Message], tools: list[Tool]) -> Request:
+        settings, prompts, output = self._settings, self._prompts, self._output
         if self.last_turn and tools:
             messages.append(Message.user(prompts.last_answer))
             settings = replace(settings, tool_choice="none")

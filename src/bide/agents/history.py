@@ -5,7 +5,7 @@ from itertools import chain
 
 from msgspec.structs import replace
 
-from bide.agents.payloads import AGENT_OUTCOME, CALL, CALL_OUTCOME, ENTRY, TURN
+from bide.agents.payloads import AGENT_OUTCOME, CALL, CALL_ENTRY, CALL_OUTCOME, ENTRY, TURN
 from bide.agents.prompts import Prompts
 from bide.engine.journal import Step
 from bide.messages import Message, Text, ToolCall
@@ -26,9 +26,9 @@ def collect(step: Step, into: list[Message], prompts: Prompts | None = None) -> 
         call, author = CALL.load(step.started.input), step.parent.name
         if step.output is not None:
             into.append(step.result(CALL_OUTCOME).as_message(call, author))
-        elif prompts and (step.attempts or step.children):
+        elif prompts and _has_begun(step):
             into.append(Message.tool(call, prompts.interrupted, is_error=True, author=author))
-    elif step.kind == "node":
+    elif step.kind in ("node", "call"):
         for child in step.children.values():
             if child.kind == "node" or (child.kind == "agent" and ENTRY.load(child.started.input).with_history):
                 collect(child, into, prompts)
@@ -43,6 +43,12 @@ def collect(step: Step, into: list[Message], prompts: Prompts | None = None) -> 
             if not (len(into) > before and into[-1].role == "assistant" and into[-1].text == text):
                 into.append(Message("assistant", (Text(text),), author=step.name))
     return into
+
+
+def _has_begun(call: Step) -> bool:
+    if CALL_ENTRY.load(call.started.input).wrapped:
+        return any(_has_begun(inner) for inner in call.children.values() if inner.kind == "call")
+    return bool(call.attempts or call.children)
 
 
 def visible_to(agent: Step, before_run: Sequence[Message], prompts: Prompts, latest: bool = False) -> list[Message]:
@@ -78,7 +84,7 @@ def _last_set_apart(lineage: list[Step]) -> int:
     for index, step in enumerate(lineage):
         if enclosed and step.kind == "agent" and (entry := ENTRY.load(step.started.input)).input:
             apart = apart if entry.with_history else index
-        enclosed = step.kind in ("tool", "node") or (enclosed and step.kind != "agent")
+        enclosed = step.kind in ("tool", "node", "model") or (enclosed and step.kind != "agent")
     return apart
 
 

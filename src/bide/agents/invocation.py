@@ -1,7 +1,7 @@
 """Executing a tool's function: sync or async, streaming or not, within its timeout."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from msgspec import Raw
@@ -10,7 +10,7 @@ from bide.agents.live import announcer
 from bide.context import Context
 from bide.engine.deadline import Deadline
 from bide.errors import OutcomeUnknown, ToolError, UnstorableValue
-from bide.events import ToolDelta
+from bide.events import LiveEvent, ToolDelta
 from bide.functions import in_thread, resolved
 from bide.messages import Media, ToolCall
 from bide.schemas import result_json
@@ -19,9 +19,16 @@ from bide.values import as_text, decode
 
 
 class Invocation:
-    def __init__(self, tool: Tool, call: ToolCall, values: dict[str, Any], ctx: Context[Any]) -> None:
+    def __init__(
+        self,
+        tool: Tool,
+        call: ToolCall,
+        values: dict[str, Any],
+        ctx: Context[Any],
+        announce: Callable[[LiveEvent], None] | None,
+    ) -> None:
         self._tool, self._invoker, self._call, self._values = tool, tool.prepare(), call, values
-        self._ctx, self._scope = ctx, ctx._scope
+        self._ctx, self._scope, self._announce = ctx, ctx._scope, announce
         self._deadline = None if tool.timeout is None else Deadline(self._scope, tool.timeout)
         self.media: list[Media] = []  # What its result holds beside text.
 
@@ -48,7 +55,7 @@ class Invocation:
         if not inspect.isasyncgen(result):
             result = await resolved(result)
             return result_json(list(result) if isinstance(result, Iterator) else result, self.media)
-        chunks, announce = [], announcer(self._scope)
+        chunks, announce = [], self._announce or announcer(self._scope)
         try:
             async for chunk in result:
                 chunks.append(Raw(result_json(chunk, self.media)))
@@ -61,7 +68,7 @@ class Invocation:
         result = self._invoker.call(self._tool, self._values, self._ctx)
         if not inspect.isgenerator(result):
             return result
-        chunks, announce = [], announcer(self._scope)
+        chunks, announce = [], self._announce or announcer(self._scope)
         for chunk in result:
             chunks.append(Raw(result_json(chunk, self.media)))
             self._scope.execution.loop.call_soon_threadsafe(announce, self._delta(chunks[-1]))

@@ -94,7 +94,7 @@ class OutputType:
 
 
 class _AnswerTool(Tool):
-    name, return_directly, _replayed = ANSWER_TOOL, True, True
+    name, return_directly, replayed = ANSWER_TOOL, True, True
 
     def __init__(self, output: OutputType) -> None:
         self._parameters = output

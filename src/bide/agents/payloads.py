@@ -77,15 +77,29 @@ class Packed(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False)
 
 
 class Turn(Struct, frozen=True, array_like=True, omit_defaults=True):
-    """A model call. `before` are messages that were added for it, and `correction` says why its answer won't do."""
+    """A model call. `before` are messages that were added for it, and `correction` says why its answer won't do.
+
+    `hidden` are the tools that it called although middleware had taken them out of the request.
+    """
 
     reply: Message
     before: tuple[Message, ...] = ()
     correction: str = ""
+    hidden: tuple[str, ...] = ()
 
     @property
     def is_final(self) -> bool:
         return not self.correction and self.reply.is_answer
+
+
+class CallEntry(ToolCall, frozen=True, tag="tool_call"):
+    """A call as it is stored. If it is `wrapped` in middleware, the tool runs in a child step, of kind `call`.
+
+    A tool is `lent` if it is not among the agent's own, so a resume can't check beforehand that it is there.
+    """
+
+    wrapped: bool = False
+    lent: bool = False
 
 
 class CallOutcome(Struct, frozen=True, omit_defaults=True):
@@ -105,3 +119,4 @@ class CallOutcome(Struct, frozen=True, omit_defaults=True):
 INPUT, ENTRY, AGENT_OUTCOME = StructCodec(Input), StructCodec(Entry), StructCodec(AgentOutcome)
 TURN, CALL, CALL_OUTCOME = StructCodec(Turn), StructCodec(ToolCall), StructCodec(CallOutcome)
 NODE_ENTRY, PACKED, MESSAGE = StructCodec(NodeEntry), StructCodec(Packed), StructCodec(Message)
+CALL_ENTRY = StructCodec(CallEntry)

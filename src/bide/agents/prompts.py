@@ -17,6 +17,7 @@ class Prompts(NamedTuple):
     answer_too_soon: str
     malformed_call: str
     unknown_tool: str
+    hidden_tool: str
     malformed_arguments: str
     invalid_arguments: str
     reply_cut_off: str
@@ -49,6 +50,7 @@ PROMPTS: dict[str, Prompts] = {
         answer_too_soon="A call beside your answer did not go as you asked. Read its result, then answer again.",
         malformed_call="Your tool call could not be read, so it did not run. Try again with valid arguments.",
         unknown_tool="Error: there is no tool named {tool!r}. The available tools are: {tools}.",
+        hidden_tool="Error: the tool {tool!r} is not available now, so it did not run.",
         malformed_arguments="Error: the arguments are not a valid JSON object, so the tool did not run: {text}",
         invalid_arguments="Error: invalid arguments, so the tool did not run: {reason}",
         reply_cut_off="Error: your reply was cut off, so this call did not run. Try again, more briefly.",
@@ -79,6 +81,7 @@ PROMPTS: dict[str, Prompts] = {
         answer_too_soon="与回答同时发出的某个调用未按你的要求完成。请查看其结果后重新回答。",
         malformed_call="无法解析你的工具调用，工具未执行。请使用有效参数重试。",
         unknown_tool="错误：没有名为 {tool!r} 的工具。可用的工具有：{tools}。",
+        hidden_tool="错误：工具 {tool!r} 当前不可用，因此未执行。",
         malformed_arguments="错误：参数不是有效的 JSON 对象，工具未执行：{text}",
         invalid_arguments="错误：参数无效，工具未执行：{reason}",
         reply_cut_off="错误：你的回复被截断，此调用未执行。请缩短后重试。",

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from bide.agents.base import BaseAgent, Seat, missing
-from bide.agents.payloads import ENTRY
+from bide.agents.payloads import CALL_ENTRY, ENTRY
 from bide.engine.journal import Step
 from bide.messages import Message
 from bide.tools import Tool
@@ -41,12 +41,18 @@ def check_resumable(seat: Seat, step: Step) -> None:
 
 
 def check_call(call: Step, tools: Mapping[str, Tool], owner: str) -> None:
-    if not (call.attempts or call.questions or call.children):
+    entry = CALL_ENTRY.load(call.started.input)
+    if entry.lent or not (call.attempts or call.questions or call.children):
         return
-    if (tool := tools.get(call.name)) is None:
-        raise missing(f"the tool {call.name!r}", owner)
-    if call.children and not call.attempts and not tool._agent:
-        raise missing(f"the agent {call.name!r} as a tool", owner)
+    if entry.wrapped:
+        for inner in call.children.values():
+            if inner.kind == "call" and not inner.finished and CALL_ENTRY.load(inner.started.input).name == entry.name:
+                check_call(inner, tools, owner)
+        return
+    if (tool := tools.get(entry.name)) is None:
+        raise missing(f"the tool {entry.name!r}", owner)
+    if call.children and not call.attempts and not tool.replayed:
+        raise missing(f"the agent {entry.name!r} as a tool", owner)
     for inner in call.children.values():
         if tool._agent and not inner.finished:
             check_resumable(Seat(tool._agent), inner)

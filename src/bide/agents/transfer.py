@@ -15,7 +15,7 @@ from bide.tools.base import Invoker
 class TransferTool(Tool):
     """Made anew each time an agent is entered, since its targets depend on where that agent sits."""
 
-    name, _replayed = TRANSFER_TOOL, True
+    name, replayed = TRANSFER_TOOL, True
 
     def __init__(self, targets: dict[str, Seat], prompts: Prompts) -> None:
         self.description, self.run = prompts.transfer_tool, _TRANSFER.run
@@ -33,8 +33,9 @@ class _Transfer(Tool):
 
     async def run(self, agent_name: str, ctx: Context[Any]) -> str:
         prompts, agent = ctx._execution.environment.prompts, ctx._visit.scope.step
-        for step in agent.children.values():
-            actions = step.result(CALL_OUTCOME).actions if step.name == TRANSFER_TOOL and step.output else None
+        calls = [step for step in agent.children.values() if step.name == TRANSFER_TOOL]
+        for step in calls + [inner for call in calls for inner in call.children.values() if inner.kind == "call"]:
+            actions = step.result(CALL_OUTCOME).actions if step.output else None
             if actions and actions.transfer:
                 raise ToolError(prompts.second_transfer.format(agent=actions.transfer))
         if agent_name not in (targets := ctx._visit.seat.targets()):

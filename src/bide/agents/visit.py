@@ -10,9 +10,13 @@ from msgspec import Raw
 from bide.agents.base import BaseAgent, Seat
 from bide.agents.instructions import Instruction
 from bide.agents.live import path_of
+from bide.agents.middleware import NO_HOOKS, Middleware, Stack, Subject, distinct, hook
+from bide.agents.observing import Observers
 from bide.agents.payloads import AGENT_OUTCOME, ENTRY, AgentOutcome, Entry, Input, Source
 from bide.agents.prompts import Prompts
 from bide.agents.routing import check_resumable
+from bide.agents.usage import Ledger
+from bide.agents.wrapping import run_wrapped
 from bide.context import Actions, Context
 from bide.engine.journal import Step
 from bide.engine.scope import Scope
@@ -40,6 +44,8 @@ class Environment:
     history: Sequence[Message]  # The session so far, and this run's input.
     settings: Mapping[str, Settings]  # The run's own, by agent or under EVERY_AGENT.
     models: RunMemory
+    ledger: Ledger
+    plugins: tuple[Middleware, ...]
 
     def settings_for(self, step: Step, own: Settings) -> Settings:
         """A key names the agent or node, or the end of its path. The longer key wins."""
@@ -78,6 +84,9 @@ class Visit:
     latest: Output | None = None  # If the agent returns its latest child's output, that keeps its type.
     exit: Step | None = None  # The child that has ended the run.
     break_loop = is_loop = False
+    was_overruled = False  # Middleware gave its output.
+    middleware: tuple[Middleware, ...] = ()
+    rewrites: tuple[tuple[Input, Input], ...] = ()  # Inputs in the history that middleware has replaced.
     answered = True  # Its output is an answer of its own, fit for `output_key`.
 
     def __init__(
@@ -92,6 +101,23 @@ class Visit:
         self.scope = scope.child("agent", seat.agent.name, stored, fingerprint, ordered=ordered)
         self._entry: Entry = ENTRY.load(self.scope.step.started.input)
         self.input = self._entry.input or input
+        if caller and caller.rewrites and scope is caller.scope:
+            self.rewrites = caller.rewrites
+        if (plugins := scope.execution.environment.plugins) or seat.agent.middleware:
+            self.middleware = distinct(plugins, seat.agent.middleware)
+        if self.middleware or scope.observe:
+            self._add_observers()
+
+    def _add_observers(self) -> None:
+        scope = self.scope
+        observers = list(scope.observe.observers) if isinstance(scope.observe, Observers) else []
+        observers += [own for each in self.middleware if (own := hook(each, "observe")) and own not in observers]
+        if observers:
+            scope.observe = Observers(observers, scope if hasattr(self.seat.agent, "invoke") else None)
+            scope.subject = self.input.as_json
+
+    def stack(self, subject: Subject) -> Stack:
+        return Stack(self.middleware, subject) if self.middleware else NO_HOOKS[subject]
 
     def child(self, scope: Scope, agent: BaseAgent, input: Any = None, *, with_history: bool = False) -> "Visit":
         if not isinstance(agent, BaseAgent):
@@ -102,12 +128,12 @@ class Visit:
         seat = (self.seat.find(agent.name) if declared else None) or Seat(agent)
         own_input = None if input is None else agent._store_input(input)
         # An agent that is itself the tool or the node goes on with the input that was recorded.
-        given = None if scope.step.kind in ("tool", "node") and not scope.step.attempts else input
+        given = None if scope.step.kind in ("tool", "call", "node") and not scope.step.attempts else input
         return Visit(self, scope, seat, Entry(own_input, declared, with_history=with_history), self.input, given)
 
-    def run_child(self, scope: Scope, agent: BaseAgent, input: Any) -> Awaitable[Any]:
+    def run_child(self, scope: Scope, agent: BaseAgent, input: Any, with_history: bool) -> Awaitable[Any]:
         """`ctx.run`. The address is taken here, not at the await."""
-        child = self.child(scope, agent, input)
+        child = self.child(scope, agent, input, with_history=with_history)
 
         async def run() -> Any:
             outcome = await child.run()
@@ -171,6 +197,8 @@ class Visit:
 
     async def _run_code(self, ctx: Context[Any]) -> Any:
         with contextlib.suppress(_Exit):
+            if self.middleware and (stack := self.stack("agent")):
+                return await run_wrapped(self, ctx, stack)
             return await self.seat.agent.run(ctx, self.seat.agent._load_input(self.input))
 
     async def _conclude(self, output: Any, actions: Actions) -> AgentOutcome:
@@ -191,7 +219,9 @@ class Visit:
         self.scope.check_nothing_skipped(but=begun)
         if target := begun.name if begun else target:
             return await self._transfer(target)
-        spoken = agent._speaks and output is not None and not (passed_on and passed_on.raw == raw)
+        spoken = (
+            (agent._speaks or self.was_overruled) and output is not None and not (passed_on and passed_on.raw == raw)
+        )
         return AgentOutcome(raw, source, spoken, exit, break_loop and self._in_loop())
 
     def _in_loop(self) -> bool:

@@ -6,19 +6,26 @@ from typing import Any
 
 from bide.agents.base import BaseAgent
 from bide.agents.instructions import Instruction
-from bide.agents.payloads import Input
+from bide.agents.middleware import Middleware
+from bide.agents.payloads import ENTRY, Input
 from bide.agents.visit import Output
 from bide.context import Context
 from bide.errors import UsageError
 
 
 class _Workflow(BaseAgent):
-    _speaks = False
+    _speaks = _can_rerun = False
 
     def __init__(
-        self, name: str, sub_agents: Sequence[BaseAgent], *, description: str = "", global_instruction: Instruction = ""
+        self,
+        name: str,
+        sub_agents: Sequence[BaseAgent],
+        *,
+        description: str = "",
+        global_instruction: Instruction = "",
+        middleware: Sequence[Middleware] = (),
     ) -> None:
-        super().__init__(name, description, sub_agents)
+        super().__init__(name, description, sub_agents, middleware=middleware)
         self.global_instruction = global_instruction
 
     @cached_property
@@ -30,7 +37,12 @@ class _Workflow(BaseAgent):
 
     async def _run_in_order(self, ctx: Context[Any], rounds: int | None) -> Any:
         visit = ctx._visit
-        for agent in self._schedule([step.name for step in ctx._scope.step.children.values()], rounds):
+        entries = (
+            (step, ENTRY.load(step.started.input)) for step in ctx._scope.step.children.values() if step.kind == "agent"
+        )
+        for agent in self._schedule(
+            [step.name for step, entry in entries if entry.declared and not entry.transfer], rounds
+        ):
             child = visit.child(ctx._scope, agent)
             earlier = visit.latest
             output = visit.adopt(child, await child.run())
@@ -71,8 +83,11 @@ class LoopAgent(_Workflow):
         *,
         description: str = "",
         global_instruction: Instruction = "",
+        middleware: Sequence[Middleware] = (),
     ) -> None:
-        super().__init__(name, sub_agents, description=description, global_instruction=global_instruction)
+        super().__init__(
+            name, sub_agents, description=description, global_instruction=global_instruction, middleware=middleware
+        )
         if max_iterations is not None and max_iterations < 1:
             raise UsageError(f"max_iterations of {name!r} must be 1 or more, or None for no limit.")
         self.max_iterations = max_iterations

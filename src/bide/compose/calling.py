@@ -14,7 +14,7 @@ from bide.agents.payloads import PACKED, Packed
 from bide.agents.visit import Visit, note_place
 from bide.compose.expected import Expected
 from bide.compose.inflow import Inflow
-from bide.compose.packing import NO_CHUNKS, Packer
+from bide.compose.packing import Packer
 from bide.compose.parts import Node, shown
 from bide.compose.streams import Outlet
 from bide.context import Context

@@ -6,13 +6,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from bide.agents import conversation, replies
-from bide.agents.agent import tools_by_name
+from bide.agents import asking, conversation, replies
 from bide.agents.base import BaseAgent, Seat, missing
 from bide.agents.calls import Calls, ToolErrors
 from bide.agents.live import announcer
 from bide.agents.payloads import TURN, Turn
 from bide.agents.routing import check_call, check_resumable
+from bide.agents.toolbox import Toolbox, tools_by_name
 from bide.agents.visit import Environment
 from bide.compose.calling import Call
 from bide.compose.expected import as_fields, named_values
@@ -76,7 +76,9 @@ class Generate(Work):
         self._tools = list(tools_by_name(self.name, tools).values())
 
     async def run(self, call: Call) -> Any:
-        turn: Turn = await call.scope.child("model", "model").run(partial(self._ask, call), TURN)
+        turn: Turn = await asking.model_step(call.scope, self._model, call.visit.stack("model")).run(
+            partial(self._ask, call), TURN
+        )
         if call.outlet.stream:
             rest = tuple(block for block in turn.reply.content if not isinstance(block, Text))
             call.outlet.put(replace(turn.reply, content=rest))
@@ -101,10 +103,12 @@ class Generate(Work):
         settings = environment.settings_for(call.scope.step, self._settings)
         await scope.execution.commit()
         request = Request(messages, self._tools, settings, environment.stream, memory)
-        response = await replies.receive(self._model, request, pass_on)
-        call_ids = {each.id for message in messages for each in message.tool_calls}
-        replies.check_whole(name, reply := replies.signed(response.reply, name, call_ids), may_correct=False)
-        return Turn(reply)
+
+        def judge(turn: Turn) -> Turn:
+            replies.check_whole(name, turn.reply, may_correct=False)
+            return Turn(replies.signed(turn.reply, name, {c.id for message in messages for c in message.tool_calls}))
+
+        return await asking.ask(scope, call.visit, self._model, request, pass_on, judge)
 
 
 def _as_request(input: Any) -> list[Message]:
@@ -151,7 +155,7 @@ class CallTool(_Calling, _Named):
             except ValueError as error:
                 raise InvalidInput(f"The input of {call.node.name!r} is wrong: {describe(error)}.") from None
         request = ToolCall(self.name, arguments, f"call_{call.context().idempotency_key[:16]}")
-        [outcome] = await Calls(call.context(), self._tools, None, False).run([request], cut_off=False)
+        [outcome] = await Calls(call.context(), Toolbox(call.node.name, self._tools), None, False).run([request])
         return [decode(outcome.value), *outcome.media] if outcome.media else decode(outcome.value)
 
 
@@ -169,7 +173,9 @@ class RunTools(_Calling):
     async def run(self, call: Call) -> Any:
         reply: Message = call.inflow.value()
         reply = conversation.with_call_ids([reply])[0]
-        outcomes = await Calls(call.context(), self._tools, self._errors, True).run(reply.tool_calls, cut_off=False)
+        outcomes = await Calls(call.context(), Toolbox(call.node.name, self._tools), self._errors, True).run(
+            reply.tool_calls
+        )
         results = [
             outcome.as_message(each, call.node.name) for each, outcome in zip(reply.tool_calls, outcomes, strict=True)
         ]

@@ -146,6 +146,9 @@ class Flow(BaseAgent[T_co]):
             return self._takes is not Any
         return False
 
+    def _input_value(self, input: Input) -> Any:
+        return self._packer.unpack(self._load_input(input))
+
     def _load_input(self, input: Input) -> Packed:
         if not input.messages:
             return Packed(input.value, input.shape)

@@ -41,7 +41,7 @@ class Execution:
     def __init__(self, store: Store, info: RunInfo, journal: Journal, position: int) -> None:
         self.store, self.info, self.journal = store, info, journal
         self.owner = secrets.randbits(62) + 1
-        self.committed = len(journal.records)
+        self.committed, self.first_new_step = len(journal.records), len(journal.steps)
         self.loop = asyncio.get_running_loop()
         self.stop_at: set[SafePoint] = set()
         self.outside: dict[str, bytes | None] = {}  # Shared keys as the store has them, until each is first used.

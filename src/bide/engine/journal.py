@@ -24,7 +24,7 @@ class Step:
     attempts = retries = 0
     pinned_args = r.NULL
     in_doubt = False  # Its effect was begun, and nothing says how that went.
-    idempotent = False  # Not stored: it is known once the step has executed in this process.
+    executed = idempotent = False  # Not stored: they are known once its effect has been reached in this process.
     waiting = False
     optional = False  # It ran in reaction to an error that has since been taken back.
 
@@ -90,6 +90,7 @@ class Journal:
         # By step, then by (at, key): the versions it read, and the (version, checksum) of what it wrote.
         self.reads: dict[int, dict[tuple[int, str], list[int]]] = {}
         self.writes: dict[int, dict[tuple[int, str], list[tuple[int, int]]]] = {}
+        self.notes: dict[str, Raw] = {}
         self.stored_media: set[bytes] = set()
         self._before_failure: dict[str, int] = {}
         self.extend(records)
@@ -119,7 +120,8 @@ class Journal:
                 parent.marks.append(step.key)
             case r.Ended():
                 step = steps[record.step]
-                step.output, step.ended_before, step.ended_at = record.output, len(steps), len(self.records)
+                step.output = steps[record.same_as].output if record.same_as else record.output
+                step.ended_before, step.ended_at = len(steps), len(self.records)
             case r.Attempted():
                 step = steps[record.step]
                 step.attempts += 1
@@ -151,6 +153,8 @@ class Journal:
                 self.questions[record.id].answer = record.answer
                 for step in self.questions[record.id].step.lineage():
                     step.waiting = False
+            case r.Noted():
+                self.notes[record.key] = record.value
             case r.Opened():
                 self.opened, self.options = record, record.options
             case r.Resumed():

@@ -90,7 +90,7 @@ def _fitting(value: Any, asked: Asked, what: str) -> bytes:
 def known_outcome(scope: Scope, codec: Codec, idempotent: bool) -> Outcome | None:
     """Settle an earlier attempt that never reported back. None means that the effect is to be attempted."""
     step = scope.step
-    step.idempotent = idempotent
+    step.executed, step.idempotent = True, idempotent
     if step.in_doubt and (not idempotent or was_doubted(step)):
         return _ask_outcome(scope, codec, f"{step.name} started but never finished, so it may have taken effect.")
     return None

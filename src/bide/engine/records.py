@@ -78,10 +78,13 @@ class Suspended(_Record, tag="wait"):
     for_answer: bool
 
 
-class Ended(_Record, tag="end"):
+class Ended(_Record, tag="end", omit_defaults=True):
+    """If `same_as` names a step, the output is that one's, and is not stored again."""
+
     step: int
     time: int
     output: Raw
+    same_as: int = 0
 
 
 class Failure(Struct, omit_defaults=True):
@@ -92,6 +95,9 @@ class Failure(Struct, omit_defaults=True):
     args: Raw
     attributes: dict[str, Raw] = {}
     members: "list[Failure]" = []
+
+    def is_a(self, *kinds: type) -> bool:
+        return any((kind.__module__, kind.__qualname__) in self.types for kind in kinds)
 
     def __str__(self) -> str:
         name = self.types[0][1].rpartition(".")[2]
@@ -163,7 +169,14 @@ class Emitted(_Record, tag="emit"):
     data: Raw
 
 
-RunRecord = Opened | Resumed | Stopped | Kept
+class Noted(_Record, tag="note"):
+    """What an observer keeps with the run."""
+
+    key: str
+    value: Raw
+
+
+RunRecord = Opened | Resumed | Stopped | Kept | Noted
 StepRecord = Started | Attempted | Suspended | Ended | Failed | Asked | Answered | Read | Wrote | Emitted
 Record = RunRecord | StepRecord
 decode_batch = msgspec.json.Decoder(list[Record]).decode

@@ -3,6 +3,7 @@
 import asyncio
 import weakref
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from enum import IntEnum
 from typing import Any, TypeVar
@@ -20,6 +21,7 @@ from bide.values import Codec
 
 T = TypeVar("T")
 MAX_DEPTH = 400
+_BIDES_OWN = ("model", "request", "tool", "call", "node", "branch", "gate")
 
 # Weak, because pooled connections keep a copy of the context in which they were opened.
 current: "ContextVar[weakref.ref[Scope]]" = ContextVar("bide_scope")
@@ -44,6 +46,7 @@ class Scope:
     held_cancellation = False  # It came while a thread ran, and is raised once that thread's result is stored.
     closed = False
     args: dict[str, Any] | None = None  # Shown with its questions.
+    subject: Any = None  # What it works on, for whoever observes it.
     _state: State | None = None
     _dropped: tuple[Step, ...] = ()
     _replays: "list[tuple[int, asyncio.Future[None]]] | None" = None
@@ -51,6 +54,7 @@ class Scope:
     def __init__(self, execution: Execution, step: Step, parent: "Scope | None" = None) -> None:
         self.execution, self.step, self.parent = execution, step, parent
         self.depth: int = parent.depth + 1 if parent else 0
+        self.observe: Callable[[Scope], AbstractContextManager[None]] | None = parent.observe if parent else None
         self._counts: dict[str, int] = {}
         self._unfinished: set[Scope] = set()
         self._raised: list[tuple[BaseException, Step]] = []
@@ -110,7 +114,10 @@ class Scope:
 
     def pass_mark(self, key: str | None, ordered: bool) -> None:
         if key and ordered and self.replaying and (expected := self.step.marks[self._marks_passed]) != key:
-            raise self.mismatch(f"{key} where it first asked for {expected}")
+            # Middleware that a deploy has added takes its steps ahead of those that bide asked for.
+            recorded = self.step.children.get(expected)
+            if recorded is None or recorded.kind not in _BIDES_OWN:
+                raise self.mismatch(f"{key} where it first asked for {expected}")
         self.position += 1
         self._marks_passed += bool(key)
         for step in self._dropped:
@@ -191,6 +198,9 @@ class Scope:
                 return self.reload(lambda: step.result(codec))  # type: ignore[no-any-return]
             if step.waiting:
                 raise self.pause(Paused.FOR_ANSWER)
+            if self.observe:
+                with self.observe(self):
+                    return await self._execute(body, codec)
             return await self._execute(body, codec)
         except Pause:
             parent.pause(self.paused or Paused.FOR_STOP)
@@ -238,7 +248,11 @@ class Scope:
             self.fail(error)
             raise
         if step.output is None:  # An atomic update has ended itself.
-            journal.add(Ended(step.id, now(), Raw(output)))
+            last = next(reversed(step.children.values())) if step.children and len(output) > 64 else None
+            if last and last.output == Raw(output):
+                journal.add(Ended(step.id, now(), NULL, last.id))
+            else:
+                journal.add(Ended(step.id, now(), Raw(output)))
         step.value = value
         return value
 
@@ -279,6 +293,13 @@ class Scope:
         """A step's function may change a value that its caller had read, and won't be replayed to do so again."""
         if self.parent and self.parent._state is not None:
             self.parent._state.save(writer=self.state)
+
+    def failed_child(self, error: BaseException) -> Step | None:
+        """The child that raised this very error."""
+        return next((step for raised, step in self._raised if raised is error), None)
+
+    def is_running(self, child: Step) -> bool:
+        return any(scope.step is child for scope in self._unfinished)
 
     def fail(self, error: Exception) -> None:
         journal, retried = self.execution.journal, bool(self.retry_if and self.retry_if(error))

@@ -41,22 +41,27 @@ def own_line(scope: Scope, awaited: bool) -> Scope:
     return scope
 
 
-async def committed(scope: Scope, run: Callable[[], Awaitable[T]]) -> T:
+async def stored(scope: Scope, run: Callable[[], Awaitable[T]]) -> T:
     """Run a step for users' code, which sees its result or its error only once that is stored."""
     try:
-        try:
-            result = await run()
-        except Exception:
-            await scope.execution.commit()
-            raise
+        result = await run()
+    except Exception:
         await scope.execution.commit()
-        if scope.execution.cancelled or scope.held_cancellation:
-            raise asyncio.CancelledError
+        raise
+    await scope.execution.commit()
+    if scope.execution.cancelled or scope.held_cancellation:
+        raise asyncio.CancelledError
+    return result
+
+
+async def committed(scope: Scope, run: Callable[[], Awaitable[T]]) -> T:
+    """`stored`, for a step that a replay must also see cancelled, if the code cancelled it and went on."""
+    try:
+        return await stored(scope, run)
     except asyncio.CancelledError as cancellation:
         if scope.parent and not scope.execution.cancelled:
             scope.parent.drop(scope.step, cancellation)
         raise
-    return result
 
 
 def call(parent: Scope, name: str, fn: Callable[..., Any], args: Sequence[Any], idempotent: bool) -> Awaitable[Any]:

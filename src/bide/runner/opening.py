@@ -11,6 +11,7 @@ from msgspec import Raw
 from bide.agents.base import Seat
 from bide.agents.payloads import INPUT, TURN
 from bide.agents.routing import check_resumable
+from bide.agents.usage import Ledger
 from bide.agents.visit import Environment
 from bide.engine.execution import Execution
 from bide.engine.journal import Journal
@@ -30,6 +31,7 @@ from bide.errors import (
     UsageError,
 )
 from bide.events import FINISHED
+from bide.functions import resolved
 from bide.models.base import RunMemory
 from bide.runner.settings import RunSettings, dump_settings, load_settings
 from bide.runner.stored import LoadedRun, Past, journal_of
@@ -62,6 +64,8 @@ def _execution(runner: "Runner", run: LoadedRun, deps: Any, records: list[Record
         global_instruction=runner.root.global_instruction,
         history=run.past.messages,
         settings=load_settings(journal.options),
+        ledger=Ledger(journal),
+        plugins=runner.middleware,
         models=RunMemory(
             lambda: (step.result(TURN).reply for step in journal.steps[::-1] if step.kind == "model" and step.output)
         ),
@@ -92,7 +96,11 @@ class Start:
                 check_name(getattr(self, name), name)
         if self.if_busy not in ("error", "replace"):
             raise UsageError(f"if_busy is 'error' or 'replace', not {self.if_busy!r}.")
-        input = root._store_input(self.input)
+        given = self.input
+        for plugin in self.runner.middleware:
+            if (other := await resolved(plugin.before_run(given))) is not None:
+                given = other
+        input = root._store_input(given)
         stored, options = Raw(INPUT.dump(input, "The input")), dump_settings(self.settings, root)
         opened = Opened(now(), secrets.token_hex(8), stored, self.session_id is not None, options)
         writes = initial_writes(self.state, self.user_id)

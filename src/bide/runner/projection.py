@@ -4,14 +4,13 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import Any
 
-from msgspec import Raw
-
 from bide import events as e
 from bide.agents.live import origin
 from bide.agents.payloads import AGENT_OUTCOME, CALL, CALL_OUTCOME, ENTRY, INPUT, NODE_ENTRY, PACKED, TURN
+from bide.agents.usage import billed_for, is_request
 from bide.engine import records as r
 from bide.engine.journal import Journal, Question, Step
-from bide.runner.stored import billed_for, interrupt_of
+from bide.runner.stored import interrupt_of
 from bide.stores import RunInfo
 from bide.values import decode
 
@@ -43,7 +42,7 @@ class Projection:
             case r.Started():
                 yield from self._start(steps[record.step])
             case r.Ended():
-                yield from self._end(steps[record.step], record.output)
+                yield from self._end(steps[record.step])
             case r.Failed(retried=False):
                 yield from self._failure(steps[record.step], record.failure)
             case r.Wrote() if record.step != r.OUTSIDE:
@@ -70,8 +69,8 @@ class Projection:
                     yield e.Transfer(step.name, **self._at(step.parent))
                 input = entry.input if step.parent.parent else INPUT.load(self._journal.opened.input)
                 yield e.AgentStart(input and input.as_json(), **self._at(step))
-            case "model":
-                yield e.ModelStart(**self._at(step))
+            case _ if is_request(step):
+                yield e.ModelStart(decode(step.started.input), **self._at(step))
             case "tool":
                 yield e.ToolStart(CALL.load(step.started.input), **self._at(step))
             case "step":
@@ -79,14 +78,18 @@ class Projection:
             case "node":
                 yield e.NodeStart(*_node(step), **self._at(step))
 
-    def _end(self, step: Step, output: Raw) -> Iterator[e.StoredEvent]:
+    def _end(self, step: Step) -> Iterator[e.StoredEvent]:
+        output = step.output
+        assert output is not None
         match step.kind:
             case "agent":
                 yield e.AgentEnd(decode(AGENT_OUTCOME.load(output).output), **self._at(step))
-            case "model":
+            case "model" | "request" | "generate":
                 turn = TURN.load(output)
-                yield e.MessageEvent(turn.reply, turn.is_final, **self._at(step))
-                yield e.ModelEnd(turn.reply.usage, turn.reply.finish_reason, **self._at(step))
+                if step.kind == "model":
+                    yield e.MessageEvent(turn.reply, turn.is_final, **self._at(step))
+                if is_request(step):
+                    yield e.ModelEnd(turn.reply.usage, turn.reply.finish_reason, **self._at(step))
             case "tool":
                 call, outcome = CALL.load(step.started.input), CALL_OUTCOME.load(output)
                 yield e.ToolEnd(call, outcome.as_message(call, "").tool_results[0], outcome.error, **self._at(step))
@@ -104,7 +107,7 @@ class Projection:
         match step.kind:
             case "agent":
                 yield e.AgentEnd(error=error, **self._at(step))
-            case "model":
+            case _ if is_request(step):
                 yield e.ModelEnd(billed_for(failure), error=error, **self._at(step))
             case "tool":
                 yield e.ToolEnd(CALL.load(step.started.input), None, error, **self._at(step))

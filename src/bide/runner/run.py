@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Callable, Generator, Sequence
 from typing import TYPE_CHECKING, Any, Generic, Literal, get_args
 
 from bide.agents.base import Seat, T_co
+from bide.agents.middleware import hook
 from bide.agents.payloads import INPUT, Entry
 from bide.agents.routing import route_of_next_turn
 from bide.agents.visit import PLACE_NOTES, Visit
@@ -17,6 +18,7 @@ from bide.engine.scope import Scope
 from bide.engine.tasks import wait_out
 from bide.errors import UsageError
 from bide.events import Event, Status
+from bide.functions import resolved
 from bide.runner.feed import Broadcast, Listener, call_listener
 from bide.runner.stored import Result, result_of
 from bide.stores import When
@@ -174,9 +176,23 @@ class Run(Generic[T_co]):
             if execution.lost or execution.committed < len(execution.journal.records) or not execution.journal.stopped:
                 execution.lost = True
                 await execution.store.release(execution.owner)
+            if self._execution and self._runner.middleware:
+                await self._after_run(execution)
         if failure := execution.error or error:
             raise failure
         self._result = result_of(execution.info, status, execution.journal, execution.outside, self._runner.root)
+
+    async def _after_run(self, execution: Execution) -> None:
+        stopped, root = execution.journal.stopped, self._runner.root
+        status = stopped.status if stopped and not execution.lost else "crashed"
+        for plugin in reversed(self._runner.middleware):
+            if after_run := hook(plugin, "after_run"):
+                try:
+                    await resolved(
+                        after_run(result_of(execution.info, status, execution.journal, execution.outside, root))
+                    )
+                except Exception:
+                    log.exception("The after_run of %s failed", type(plugin).__name__)
 
     async def _execute(self, execution: Execution) -> tuple[Status, Exception | None]:
         scope, root = Scope(execution, execution.journal.root), self._runner.root

@@ -8,9 +8,13 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypedDict, Unpack
 
+from bide.agents import middleware as agent_middleware
 from bide.agents.base import BaseAgent, T_co
+from bide.agents.middleware import Middleware
 from bide.agents.prompts import Language
+from bide.agents.toolbox import toolsets_in
 from bide.errors import UsageError
+from bide.functions import resolved
 from bide.models import close_connections
 from bide.runner.active import ActiveRuns
 from bide.runner.archive import Archive
@@ -46,6 +50,7 @@ class Runner(Archive[T_co]):
     Args:
         root: The agent.
         store: A `Store`, `"memory"` or `"sqlite:///path"`. The default is `BIDE_STORE`, else `.bide/bide.db`.
+        middleware: Plugins, which apply to every agent, outside the agent's own middleware.
         listeners: Sync or async functions that get every event of every run.
         deps: What tools get as `ctx.deps`, unless a run brings its own.
         stream: Whether models are asked to stream.
@@ -61,6 +66,7 @@ class Runner(Archive[T_co]):
         root: BaseAgent[T_co],
         *,
         store: Store | str | None = None,
+        middleware: Sequence[Middleware] = (),
         listeners: Sequence[Listener] = (),
         deps: Any = None,
         stream: bool = True,
@@ -74,6 +80,7 @@ class Runner(Archive[T_co]):
         super().__init__(store, language=language)
         self.root, self.listeners, self.deps, self.stream = root, checked(listeners), deps, stream
         self.hide_transfers, self.target = hide_transfers, target
+        self.middleware = agent_middleware.checked(middleware)
         self._active = ActiveRuns(self.store)
 
     def run(
@@ -98,7 +105,7 @@ class Runner(Archive[T_co]):
         run_id = secrets.token_hex(8) if run_id is None else run_id
         state = {} if state is None else state
         start = Start(self, input, run_id, session_id, user_id, state, deps, settings, if_busy)
-        return Run(self, run_id, start, self.listeners + checked(listeners))
+        return Run(self, run_id, start, self._with_own(listeners))
 
     def resume(
         self,
@@ -115,7 +122,7 @@ class Runner(Archive[T_co]):
         `settings` replace those that the run was given before.
         """
         resume = Resume(self, run_id, {} if answers is None else answers, by, deps, settings)
-        return Run(self, run_id, resume, self.listeners + checked(listeners))
+        return Run(self, run_id, resume, self._with_own(listeners))
 
     def run_sync(self, input: Any, **options: Unpack[_RunOptions]) -> Result[T_co]:
         """`run`, for code that isn't async. It works in a notebook too."""
@@ -136,15 +143,33 @@ class Runner(Archive[T_co]):
     async def close(self) -> None:
         """Cancel the runs on this event loop now, wait until that is saved, and free threads and connections."""
         await self._active.stop_all()
-        await close_connections()
-        await super().close()
+        async with contextlib.AsyncExitStack() as closing:
+            closing.push_async_callback(super().close)
+            closing.push_async_callback(self._close_connections)
+            for each in self._all_middleware():
+                closing.push_async_callback(_close, each)
+
+    def _with_own(self, listeners: Sequence[Listener]) -> tuple[Listener, ...]:
+        return self.listeners + tuple(each for each in checked(listeners) if each not in self.listeners)
+
+    def _all_middleware(self) -> tuple[Middleware, ...]:
+        return agent_middleware.distinct(self.middleware, *(agent.middleware for agent in self.root._everyone()))
+
+    async def _close_connections(self) -> None:
+        """Those on this event loop. They open again when they are needed."""
+        toolsets = [toolset for agent in self.root._everyone() for toolset in agent._toolsets()]
+        toolsets += toolsets_in(tool for each in self._all_middleware() for tool in each.tools)
+        async with contextlib.AsyncExitStack() as closing:
+            closing.push_async_callback(close_connections)
+            for toolset in dict.fromkeys(toolsets):
+                closing.push_async_callback(toolset.close)
 
     def _block_on(self, run: Run) -> Result:
         async def main() -> Result:
             try:
                 return await run
             finally:
-                await close_connections()
+                await self._close_connections()
                 await Archive.close(self)
 
         if not _in_event_loop():
@@ -158,6 +183,10 @@ class Runner(Archive[T_co]):
                     if run._driver:
                         run._driver.get_loop().call_soon_threadsafe(run._give_up)
                 raise
+
+
+async def _close(middleware: Middleware) -> None:
+    await resolved(middleware.close())
 
 
 def _in_event_loop() -> bool:

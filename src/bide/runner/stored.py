@@ -10,13 +10,14 @@ from msgspec import Raw, Struct
 from bide.agents import conversation, history
 from bide.agents.base import BaseAgent, Seat, T_co
 from bide.agents.live import path_of
-from bide.agents.payloads import AGENT_OUTCOME, CALL, INPUT, TURN
+from bide.agents.payloads import AGENT_OUTCOME, CALL, INPUT
 from bide.agents.prompts import Prompts
+from bide.agents.usage import Ledger
 from bide.engine.journal import Journal, Question
 from bide.engine.records import NULL, Ended, Failed, Failure, Kept, Record, Wrote
 from bide.engine.repeats import shortened
 from bide.engine.versions import Versions, is_shared
-from bide.errors import ContextOverflow, ModelError, StoreError, UnsupportedContent
+from bide.errors import ContextOverflow, StoreError, UnsupportedContent
 from bide.events import FINISHED, Status
 from bide.interrupts import Interrupt
 from bide.messages import Message, Usage
@@ -57,7 +58,7 @@ def messages_of(journal: Journal, prompts: Prompts | None = None) -> list[Messag
         return _decode_messages(first.messages)
     messages = history.collect(journal.root, list(INPUT.load(journal.opened.input).as_messages()), prompts)
     if prompts and (refusal := _last_refusal(journal)):
-        return conversation.without_unsendable(messages, prompts, too_long=_is(refusal, ContextOverflow))
+        return conversation.without_unsendable(messages, prompts, too_long=refusal.is_a(ContextOverflow))
     return messages
 
 
@@ -68,13 +69,9 @@ def _last_refusal(journal: Journal) -> Failure | None:
             if isinstance(record, Ended):
                 break
             status = decode(record.failure.attributes.get("status", NULL))
-            refused = status in (400, 413, 415, 422) or _is(record.failure, UnsupportedContent, ContextOverflow)
+            refused = status in (400, 413, 415, 422) or record.failure.is_a(UnsupportedContent, ContextOverflow)
             return record.failure if refused else None
     return None
-
-
-def _is(failure: Failure, *kinds: type) -> bool:
-    return any((kind.__module__, kind.__name__) in failure.types for kind in kinds)
 
 
 def session_writes(journal: Journal) -> Iterable[Wrote]:
@@ -149,27 +146,14 @@ def result_of(
         interrupts=[] if status in FINISHED else [interrupt_of(question) for question in journal.open_questions()],
         state=state,
         messages=messages_of(journal),
-        usage=_usage_of(journal),
+        usage=sum((call.usage for call in Ledger(journal).calls()), Usage()),
         error=journal.stopped.error if journal.stopped else None,
     )
 
 
-def _usage_of(journal: Journal) -> Usage:
-    usage = Usage()
-    for record in journal.records:
-        if isinstance(record, Ended | Failed) and (step := journal.steps[record.step]).kind == "model":
-            usage += step.result(TURN).reply.usage if isinstance(record, Ended) else billed_for(record.failure)
-    return usage
-
-
-def billed_for(failure: Failure) -> Usage:
-    """The tokens of a model call that failed."""
-    return Usage(**decode(failure.attributes.get("tokens", b"{}"))) if _is(failure, ModelError) else Usage()
-
-
 def interrupt_of(question: Question) -> Interrupt:
     asked, step = question.asked, question.step
-    call = CALL.load(step.started.input) if step.kind == "tool" else None
+    call = CALL.load(step.started.input) if step.kind in ("tool", "call") else None
     return Interrupt(
         id=asked.id,
         kind=asked.kind,

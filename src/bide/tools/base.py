@@ -21,6 +21,7 @@ class ToolOptions(TypedDict, total=False):
     idempotent: bool
     return_directly: bool
     timeout: float | None
+    replayed: bool
 
 
 _OPTIONS = tuple(ToolOptions.__annotations__)
@@ -38,6 +39,8 @@ class Tool:
         idempotent: Whether a call that was cut off may simply run again.
         return_directly: Whether its result is the agent's answer.
         timeout: Seconds. A call that takes longer has an unknown outcome, or fails if it is `idempotent`.
+        replayed: Whether all its effects are in `ctx.step` and `ctx.run`, as in a custom agent. Then its own outcome
+            is never unknown, it can be stopped between those, and their errors fail the run.
     """
 
     name: str = ""
@@ -47,9 +50,9 @@ class Tool:
     idempotent: bool = False
     return_directly: bool = False
     timeout: float | None = None
+    replayed: bool = False
     run: Callable[..., Any]
 
-    _replayed = False  # It has no effects outside steps of its own, so its outcome is never unknown.
     _agent: Any = None  # The agent that it runs, if that is all it does.
     _parameters: Parameters | None = None  # If it checks its arguments in a way of its own.
     _invoker: "Invoker | None" = None
@@ -103,6 +106,10 @@ def _check_options(tool: Tool) -> None:
         raise UsageError(f"The timeout of tool {tool.name!r} must be a number of seconds above 0, or None.")
     if not (isinstance(tool.idempotent, bool) and isinstance(tool.return_directly, bool)):
         raise UsageError(f"idempotent and return_directly of tool {tool.name!r} must be True or False.")
+    if tool.replayed and tool.timeout:
+        raise UsageError(
+            f"Tool {tool.name!r} is replayed, so it can't have a timeout. Give one to the tools inside it."
+        )
     predicate_of(tool)
 
 

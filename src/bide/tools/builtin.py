@@ -5,7 +5,7 @@ from bide.tools.base import Tool
 
 
 class _Exit(Tool):
-    name, _replayed = "exit", True
+    name, replayed = "exit", True
 
     async def run(self, final_result: str, ctx: Context) -> str:
         """End the whole task, with final_result as the answer to the user."""
@@ -14,7 +14,7 @@ class _Exit(Tool):
 
 
 class _ExitLoop(Tool):
-    name, _replayed = "exit_loop", True
+    name, replayed = "exit_loop", True
 
     async def run(self, ctx: Context) -> str:
         """Leave the loop. Call this only when no further round is needed."""
@@ -23,7 +23,7 @@ class _ExitLoop(Tool):
 
 
 class _AskUser(Tool):
-    name, _replayed = "ask_user", True
+    name, replayed = "ask_user", True
 
     async def run(self, question: str, ctx: Context) -> str:
         """Ask the user a question, and get the answer."""
