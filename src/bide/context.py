@@ -42,6 +42,7 @@ class Context(Generic[D]):
     """Take it through a parameter annotated `Context`, which the model never sees."""
 
     _explain: Callable[[Exception], str | None] | None = None
+    _inner_actions: Callable[[], Actions | None] | None = None
 
     def __init__(self, scope: Scope, visit: "Visit", call_id: str | None = None, *, read_only: bool = False) -> None:
         self._scope, self._visit, self._execution = scope, visit, scope.execution
@@ -116,10 +117,10 @@ class Context(Generic[D]):
         tools: "Sequence[ToolSpec]" = (),
         settings: "Settings | None" = None,
     ) -> "Awaitable[Message]":
-        """Call a model as a step. It counts in the run's usage, but joins no history and passes no middleware."""
+        """Call a model as a step. It counts in the run's usage, joins no history, and passes only `wrap_request`."""
         from bide.agents.asking import generate
 
-        return generate(self._line(), model, messages, tools, settings)
+        return generate(self._line(), self._visit, model, messages, tools, settings)
 
     @property
     def model_calls(self) -> "Sequence[ModelCall]":
@@ -130,6 +131,20 @@ class Context(Generic[D]):
     def explain(self, error: Exception) -> str | None:
         """In `wrap_tool`: what the model would be told of an error from `call_next`. None if it would fail the run."""
         return self._explain(error) if self._explain else None
+
+    @property
+    def is_answer(self) -> bool:
+        """In `wrap_tool`: whether the result from `call_next` is to be the agent's output, which no model reads."""
+        actions = self._inner_actions() if self._inner_actions else None
+        return bool(actions and (actions.return_directly or actions.exit))
+
+    def conversation_key(self, name: str) -> str:
+        """A state key for this agent in this conversation.
+
+        It lasts for the session. If the agent has a conversation of its own, as in a tool or a map, it is a `temp:`
+        key that no other has.
+        """
+        return self._visit.conversation_key(name)
 
     @overload
     def map(

@@ -1,5 +1,6 @@
 """A reply's tool calls as steps: through middleware to their tools, and what the model is told of an error."""
 
+import asyncio
 import logging
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -11,7 +12,9 @@ from msgspec.structs import replace
 
 from bide.agents.base import missing
 from bide.agents.confirming import Confirming, edit_note
+from bide.agents.conversation import ANSWER_TOOL
 from bide.agents.live import announcer
+from bide.agents.middleware import SKIPPED
 from bide.agents.payloads import CALL, CALL_ENTRY, CALL_OUTCOME, CallEntry, CallOutcome
 from bide.agents.prompts import Prompts
 from bide.agents.toolbox import Toolbox
@@ -54,14 +57,16 @@ class Calls:
 
     def _start(self, call: ToolCall) -> Scope:
         is_lent = call.name not in self._toolbox.declared
+        # A typed answer is a reply, whether or not its model needs a tool to give it.
+        is_wrapped = bool(self._stack) and call.name != ANSWER_TOOL
         # The reply has its signature.
-        entry = CallEntry(call.name, call.arguments, call.id, call.malformed, bool(self._stack), is_lent)
+        entry = CallEntry(call.name, call.arguments, call.id, call.malformed, is_wrapped, is_lent)
         return self._scope.child("tool", call.name, Raw(encode(entry)))
 
     async def _call(self, call: ToolCall, scope: Scope) -> CallOutcome:
         # A call keeps the form that it began in, whatever middleware a deploy has added or removed.
         is_new = scope.step.id >= scope.execution.first_new_step
-        wrapped = _Wrapped(self, call, scope) if (self._stack if is_new else _is_wrapped(scope.step)) else None
+        wrapped = _Wrapped(self, call, scope) if (self._stack or not is_new) and _is_wrapped(scope.step) else None
         try:
             outcome = await (wrapped.run() if wrapped else self._execute(call, None, scope))
         except Exception as error:
@@ -104,8 +109,10 @@ class Calls:
         toolbox, execution, step = self._toolbox, scope.execution, scope.step
         if (tools := toolbox.current) is None:
             await execution.commit()
+            siblings = reversed(self._scope.step.children.values())
+            asked = next((each for each in siblings if each.kind == "model"), None)
             try:
-                tools = await toolbox.refresh(Context(scope, self._visit, read_only=True))
+                tools = await toolbox.refresh(Context(scope, self._visit, read_only=True), asked)
             except Exception as error:
                 failure = BideError(f"A toolset of {toolbox.owner!r} failed: {failures.store(error)}. Resume the run.")
                 failure.__cause__ = error
@@ -132,22 +139,21 @@ class _Wrapped:
 
     def source_of(self, error: Exception) -> Step | None:
         step = self._scope.failed_child(error)
-        return step if step and step.kind == "call" else None
+        return step if step and step.kind == "call" and not (step.failed and step.failed.cut_off) else None
 
     async def run(self) -> CallOutcome:
         scope = self._scope
         ctx: Context[Any] = Context(scope, self._calls._visit, self._call.id)
         ctx._explain = lambda error: self._calls._explain(self.source_of(error), error)
+        ctx._inner_actions = lambda: self._outcome.actions if self._outcome else None
         await scope.execution.commit()  # Hooks may take long, and the model's reply is not stored yet.
         try:
-            result = await scope.settle(self._stack.run(ctx, self._enter, CALL.load(scope.step.started.input)))
+            result = await scope.settle_hooks(self._stack.run(ctx, self._enter, CALL.load(scope.step.started.input)))
         except Exception as error:
             if ctx.explain(error) is not None:
-                await self._settle_doubts(scope.step.children.values())
+                await self._end_skipped()
             raise
-        await self._settle_doubts(scope.step.children.values())
-        for step in scope.skipped():
-            step.optional |= step.kind == "call"
+        await self._end_skipped()
         scope.check_nothing_skipped()
         inner, actions = self._outcome, ctx._actions
         if inner and inner.actions:
@@ -163,33 +169,51 @@ class _Wrapped:
         return CallOutcome(Raw(result_json(result, media)), actions=actions, media=tuple(media))
 
     async def _enter(self, call: ToolCall) -> Any:
-        skipped = self._scope.skipped()
-        await self._settle_doubts([step for step in self._scope.step.children.values() if step not in skipped])
-        arguments = decode(to_json(call.arguments, f"The arguments that middleware gave {call.name!r}"))
-        entry = CallEntry(call.name, arguments, self._call.id, call.malformed if not arguments else None)
+        arguments = to_json(call.arguments, f"The arguments that middleware gave {call.name!r}")
+        is_same = arguments == encode(CALL.load(self._scope.step.started.input).arguments)
+        malformed = None if call.arguments else call.malformed
+        entry = CallEntry(call.name, {} if is_same else decode(arguments), self._call.id, malformed, unchanged=is_same)
         scope = self._scope.child("call", "call", Raw(encode(entry)))
-        self.latest, self._outcome, self._held = scope.step, None, []
-        self._outcome = outcome = await self._run(scope)
+        step = self.latest = scope.step
+        held: list[LiveEvent] = []
+        try:
+            outcome = await self._run(scope, held)
+        except asyncio.CancelledError as cancellation:
+            if not step.finished:
+                self._scope.cut([step], cancellation)
+            if step.output is None or scope.execution.cancelled:
+                raise
+            # It came too late. A hook that saw a timeout might repeat the effect.
+            await scope.execution.commit()
+            outcome = step.result(CALL_OUTCOME)
+        self._outcome, self._held = outcome, held
         return _result_of(outcome)
 
-    async def _run(self, scope: Scope) -> CallOutcome:
+    async def _run(self, scope: Scope, held: list[LiveEvent]) -> CallOutcome:
         # What was recorded runs, so no hook can change a call after a person has seen it.
         call = CALL.load(scope.step.started.input)
-        announce = self._held.append if self._stack.holds_deltas else self._announce
+        if CALL_ENTRY.load(scope.step.started.input).unchanged:
+            call = replace(call, arguments=CALL.load(self._scope.step.started.input).arguments)
+        announce = held.append if self._stack.holds_deltas else self._announce
         return await stored(scope, partial(scope.run, partial(self._calls._execute, call, announce), CALL_OUTCOME))
 
-    async def _settle_doubts(self, steps: Collection[Step]) -> None:
-        """A hook that cuts a call off, as with a timeout, or skips it after a crash, must not hide its effect."""
-        for step in list(steps):
-            if step.kind == "call" and not (step.finished or self._scope.is_running(step)):
-                is_doubtful = step.in_doubt and not step.idempotent
-                if is_doubtful or any(step.doubts_below()):
-                    with suppress(CallRejected):
-                        await self._run(self._scope.again(step))
+    async def _end_skipped(self) -> None:
+        """A hook that skips a call which it had begun, as after a deploy, must not hide its effect."""
+        for step in self._scope.skipped():
+            if step.kind == "call" and step.outermost_doubts():
+                with suppress(CallRejected):
+                    await self._run(self._scope.again(step), [])
+            elif step.kind == "call":
+                self._scope.give_up(step, BideError(SKIPPED))
 
 
 def _result_of(outcome: CallOutcome) -> Any:
-    return [as_text(outcome.value), *outcome.media] if outcome.media else decode(outcome.value)
+    if outcome.media:
+        return [as_text(outcome.value), *outcome.media]
+    try:
+        return decode(outcome.value)
+    except (ValueError, RecursionError):  # Too deep or too long a number to be read back.
+        return as_text(outcome.value)
 
 
 def _is_same(result: Any, original: Any) -> bool:

@@ -68,8 +68,12 @@ def made_valid(messages: list[Message], prompts: Prompts) -> list[Message]:
     if not all(isinstance(message, Message) for message in messages):
         raise UsageError("A request's messages must be of type Message.")
     calls: list[str] = []
+    answered: set[str] = set()
     for message in messages:
         if message.role == "tool":
+            if calls and calls[0] in answered:
+                break
+            answered.update(calls[:1])
             if not calls or [result.call_id for result in message.tool_results] != [calls.pop(0)]:
                 calls = [""]
                 break
@@ -167,4 +171,4 @@ def as_context(message: Message, prompts: Prompts) -> Message | None:
             arguments = encode(block.arguments).decode()
             lines.append(prompts.called.format(author=author, tool=block.name, arguments=arguments))
     media = [replace(each, provider="", opaque=None) for each in message.media]
-    return Message.user("\n".join(lines), *media) if lines else None
+    return replace(Message.user("\n".join(lines), *media), author=author) if lines else None

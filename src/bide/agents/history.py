@@ -5,7 +5,7 @@ from itertools import chain
 
 from msgspec.structs import replace
 
-from bide.agents.payloads import AGENT_OUTCOME, CALL, CALL_ENTRY, CALL_OUTCOME, ENTRY, TURN
+from bide.agents.payloads import AGENT_OUTCOME, CALL, CALL_ENTRY, CALL_OUTCOME, ENTRY, NODE_ENTRY, TURN
 from bide.agents.prompts import Prompts
 from bide.engine.journal import Step
 from bide.messages import Message, Text, ToolCall
@@ -86,6 +86,24 @@ def _last_set_apart(lineage: list[Step]) -> int:
             apart = apart if entry.with_history else index
         enclosed = step.kind in ("tool", "node", "model") or (enclosed and step.kind != "agent")
     return apart
+
+
+def own_conversation(agent: Step) -> Step | None:
+    """The agent, this one or one around it, with which the conversation leaves the session's own."""
+    for step in reversed(agent.lineage()):
+        assert step.parent
+        if step.kind == "agent":
+            agent = step
+        elif not (_is_single_node(step) and ENTRY.load(agent.started.input).with_history):
+            return agent
+        before = step.parent.children.get(f"{step.name}:{step.started.count - 1}")
+        if before and (before.ended_before is None or before.ended_before > step.id):  # It runs twice at once.
+            return agent
+    return None
+
+
+def _is_single_node(step: Step) -> bool:
+    return step.kind == "node" and NODE_ENTRY.load(step.started.input).item is None
 
 
 def _speaks_to(agent: Step, message: Message) -> bool:

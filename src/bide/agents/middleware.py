@@ -1,5 +1,6 @@
 """Middleware: code around agents, model calls and tool calls."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, get_args
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 Subject = Literal["agent", "model", "tool"]
 Next = Callable[[Any], Awaitable[Any]]
+SKIPPED = "Middleware did not go on with this call when the run was resumed."
 
 
 class ModelRequest(Struct, frozen=True):
@@ -74,6 +76,15 @@ class Middleware:
     ) -> Any:
         """`call_next` returns the tool's result as JSON data, or raises its error, `ToolError` or `Rejected`."""
         return await call_next(call)
+
+    async def wrap_request(
+        self, ctx: Context[Any], request: ModelRequest, call_next: Callable[[ModelRequest], Awaitable[Message]]
+    ) -> Message | str:
+        """Like `wrap_model`, but inside all model hooks, and also around nested agents' requests and `ctx.generate`.
+
+        `ctx.agent` is the outermost agent that has this middleware.
+        """
+        return await call_next(request)
 
     def before_agent(self, ctx: Context[Any], input: Any) -> Any:
         """Return an output to skip the agent."""
@@ -144,6 +155,11 @@ class Stack:
                 self.holds_deltas |= each.changes_output and bool(layer.wrap or layer.after)
         self._request_type = {"model": ModelRequest, "tool": ToolCall}.get(subject, ())
         self._as_result = _as_reply if subject == "model" else lambda result: result
+        self._has_effects = subject != "model"
+
+    def add_innermost(self, middleware: Middleware, wrap: Callable[..., Any]) -> None:
+        self._layers.append(_Layer(None, wrap, None))
+        self.holds_deltas |= middleware.changes_output
 
     def __bool__(self) -> bool:
         return bool(self._layers)
@@ -159,11 +175,19 @@ class Stack:
             if not isinstance(early, self._request_type):
                 return self._as_result(early)
             value = early
-        call_next = partial(self.run, ctx, innermost, index=index + 1)
+        call_next: Next = partial(self.run, ctx, innermost, index=index + 1)
+        if wrap and self._has_effects:
+            call_next = partial(_in_turn, asyncio.Lock(), call_next)
         result = self._as_result(await (resolved(wrap(ctx, value, call_next)) if wrap else call_next(value)))
         if after and (other := await resolved(after(ctx, value, result))) is not None:
             return self._as_result(other)
         return result
+
+
+async def _in_turn(lock: asyncio.Lock, call_next: Next, value: Any) -> Any:
+    """Calls that raced for their addresses could swap them on resume, which would repeat one and drop the other."""
+    async with lock:
+        return await call_next(value)
 
 
 def _as_reply(reply: Any) -> Message:

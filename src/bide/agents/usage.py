@@ -19,7 +19,7 @@ class ModelCall(Struct, frozen=True):
 
 def is_request(step: Step) -> bool:
     """A model step under middleware is none itself: its children are."""
-    return step.kind in ("request", "generate") or (step.kind == "model" and step.started.input != NULL)
+    return step.kind in ("request", "generate", "model") and step.started.input != NULL
 
 
 def billed_for(failure: Failure) -> Usage:
@@ -38,7 +38,7 @@ class Ledger:
         self._read += len(records)
         for record in records:
             if isinstance(record, Ended | Failed) and is_request(step := steps[record.step]):
-                if step.kind == "model" and step.children:  # A deploy put middleware around it.
+                if step.children:  # A deploy put middleware around it.
                     continue
                 name = decode(step.started.input)
                 if isinstance(record, Ended):

@@ -1,12 +1,14 @@
 """Running an agent as a step: its input and output, and the exit, loop exit or transfer that ends it."""
 
 import contextlib
-from collections.abc import Awaitable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 from msgspec import Raw
 
+from bide.agents import history
 from bide.agents.base import BaseAgent, Seat
 from bide.agents.instructions import Instruction
 from bide.agents.live import path_of
@@ -16,7 +18,7 @@ from bide.agents.payloads import AGENT_OUTCOME, ENTRY, AgentOutcome, Entry, Inpu
 from bide.agents.prompts import Prompts
 from bide.agents.routing import check_resumable
 from bide.agents.usage import Ledger
-from bide.agents.wrapping import run_wrapped
+from bide.agents.wrapping import WrappedAgent
 from bide.context import Actions, Context
 from bide.engine.journal import Step
 from bide.engine.scope import Scope
@@ -46,6 +48,7 @@ class Environment:
     models: RunMemory
     ledger: Ledger
     plugins: tuple[Middleware, ...]
+    on_visit: Callable[[BaseAgent], None]  # The runner learns of agents that nothing declares, to close what they hold.
 
     def settings_for(self, step: Step, own: Settings) -> Settings:
         """A key names the agent or node, or the end of its path. The longer key wins."""
@@ -86,7 +89,9 @@ class Visit:
     break_loop = is_loop = False
     was_overruled = False  # Middleware gave its output.
     middleware: tuple[Middleware, ...] = ()
+    guards: "tuple[tuple[Middleware, Visit], ...]" = ()  # Each `wrap_request` around it, and whose that is.
     rewrites: tuple[tuple[Input, Input], ...] = ()  # Inputs in the history that middleware has replaced.
+    earlier_entries: tuple[Message, ...] = ()  # What it had said and done when middleware ran it again.
     answered = True  # Its output is an answer of its own, fit for `output_key`.
 
     def __init__(
@@ -103,8 +108,14 @@ class Visit:
         self.input = self._entry.input or input
         if caller and caller.rewrites and scope is caller.scope:
             self.rewrites = caller.rewrites
+        if caller and caller.guards:
+            self.guards = caller.guards
         if (plugins := scope.execution.environment.plugins) or seat.agent.middleware:
             self.middleware = distinct(plugins, seat.agent.middleware)
+            for each in self.middleware:
+                if hook(each, "wrap_request") and all(each is not known for known, _ in self.guards):
+                    self.guards += ((each, self),)
+        scope.execution.environment.on_visit(seat.agent)
         if self.middleware or scope.observe:
             self._add_observers()
 
@@ -116,8 +127,23 @@ class Visit:
             scope.observe = Observers(observers, scope if hasattr(self.seat.agent, "invoke") else None)
             scope.subject = self.input.as_json
 
-    def stack(self, subject: Subject) -> Stack:
-        return Stack(self.middleware, subject) if self.middleware else NO_HOOKS[subject]
+    def stack(self, subject: Subject, own_hooks: bool = True) -> Stack:
+        middleware, guards = self.middleware if own_hooks else (), self.guards if subject == "model" else ()
+        stack = Stack(middleware, subject) if middleware or guards else NO_HOOKS[subject]
+        for guard, owner in guards:
+            stack.add_innermost(guard, partial(owner._guard, guard))
+        return stack
+
+    def _guard(self, guard: Middleware, ctx: Context[Any], request: Any, call_next: Any) -> Any:
+        return guard.wrap_request(Context(ctx._scope, self), request, call_next)
+
+    def conversation_key(self, name: str) -> str:
+        """`ctx.conversation_key`."""
+        agent, step = self.seat.agent, self.scope.step
+        apart = history.own_conversation(step) if getattr(agent, "include_history", True) else step
+        if apart is None:
+            return f"{name}:{agent.name}"
+        return f"temp:{name}:{agent.name}:{self.scope.execution.journal.opened.nonce}-{apart.id}"
 
     def child(self, scope: Scope, agent: BaseAgent, input: Any = None, *, with_history: bool = False) -> "Visit":
         if not isinstance(agent, BaseAgent):
@@ -198,7 +224,13 @@ class Visit:
     async def _run_code(self, ctx: Context[Any]) -> Any:
         with contextlib.suppress(_Exit):
             if self.middleware and (stack := self.stack("agent")):
-                return await run_wrapped(self, ctx, stack)
+                if not self.seat.agent._speaks:
+                    self.scope.own_kinds += ("agent",)
+                return await WrappedAgent(self, ctx).run(stack)
+            return await self.run_agent(ctx)
+
+    async def run_agent(self, ctx: Context[Any]) -> Any:
+        with contextlib.suppress(_Exit):
             return await self.seat.agent.run(ctx, self.seat.agent._load_input(self.input))
 
     async def _conclude(self, output: Any, actions: Actions) -> AgentOutcome:
