@@ -9,7 +9,7 @@ from urllib.parse import quote
 from bide.models.anthropic_history import History
 from bide.models.anthropic_reply import MessagesDecoder
 from bide.models.base import OutputMode, Request, ToolSpec
-from bide.models.encoding import ToolEncoder, server_tools, tool_choice
+from bide.models.encoding import ToolEncoder, deferral, server_tools, tool_choice, with_tool_search
 from bide.models.failures import unsupported
 from bide.models.http import HttpModel
 from bide.models.providers import ANTHROPIC, Endpoint
@@ -24,6 +24,7 @@ _SERVER_TOOLS = {
     name: {"type": f"{name}_{date}", "name": name}
     for name, date in (("web_search", 20250305), ("web_fetch", 20250910), ("code_execution", 20250825))
 }
+_TOOL_SEARCH = {"type": "tool_search_tool_bm25_20251119", "name": "tool_search_tool_bm25"}
 _KEYWORDS = {"type", "title", "description", "properties", "required", "additionalProperties", "items", "enum", "const"}
 _KEYWORDS |= {"anyOf", "allOf", "$ref", "$defs", "definitions"}
 _FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "uri", "ipv4", "ipv6", "uuid")
@@ -58,7 +59,8 @@ class Anthropic(HttpModel):
     def _encode(self, endpoint: Endpoint, request: Request) -> tuple[str, dict[str, Any]]:
         settings = request.settings
         history = History(request.messages, self._signer(endpoint))
-        tools = [*_encode_tools(request.tools), *server_tools(settings, _SERVER_TOOLS)]
+        hosted = with_tool_search(server_tools(settings, _SERVER_TOOLS), request.tools, _TOOL_SEARCH)
+        tools = [*_encode_tools(request.tools), *hosted]
         choice = self._tool_choice(*tool_choice(request, bool(tools)))
         forced = choice is not None and choice["type"] in ("any", "tool")
         body = history.fields(bool(settings.cache)) | self._generation(settings, history, forced)
@@ -127,7 +129,8 @@ def _sampling(settings: Settings, both: bool) -> dict[str, float]:
 
 @ToolEncoder
 def _encode_tools(tool: ToolSpec) -> object:
-    return {"name": tool.name, "description": tool.description, "input_schema": {"type": "object"} | tool.schema}
+    schema = {"type": "object"} | tool.schema
+    return {"name": tool.name, "description": tool.description, "input_schema": schema, **deferral(tool)}
 
 
 def _fitted(schema: Mapping[str, Any]) -> Schema | None:

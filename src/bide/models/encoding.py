@@ -162,6 +162,18 @@ def server_tools(settings: Settings, known: Mapping[str, Mapping[str, Any]]) -> 
     return [known[tool] if isinstance(tool, str) else tool for tool in settings.server_tools or ()]
 
 
+def deferral(tool: ToolSpec) -> dict[str, bool]:
+    return {"defer_loading": True} if getattr(tool, "deferred", False) else {}
+
+
+def with_tool_search(
+    hosted: list[Mapping[str, Any]], tools: Sequence[ToolSpec], search: Mapping[str, Any]
+) -> list[Mapping[str, Any]]:
+    """The provider's tools, with its search if any tool is deferred and the user has declared none."""
+    has_search = any(str(tool.get("type")).startswith("tool_search") for tool in hosted)
+    return [*hosted, search] if not has_search and any(map(deferral, tools)) else hosted
+
+
 class ToolEncoder:
     """Keyed by identity, as a tool need not be hashable, and a renamed copy of one must not inherit its JSON."""
 

@@ -13,6 +13,7 @@ from bide.models.encoding import (
     ToolEncoder,
     as_plain_text,
     cannot_take,
+    deferral,
     encode_messages,
     made_by_assistant,
     portable,
@@ -20,6 +21,7 @@ from bide.models.encoding import (
     server_tools,
     tool_choice,
     url_of,
+    with_tool_search,
     with_unique_ids,
 )
 from bide.models.failures import unsupported
@@ -56,7 +58,7 @@ class OpenAIResponses(OpenAIModel):
         if settings.stop:
             raise unsupported("stop strings", "Use OpenAIChat, or leave them out.")
         instructions, items = self._input(with_unique_ids(request.messages), self._signer(endpoint))
-        hosted = server_tools(settings, _SERVER_TOOLS)
+        hosted = with_tool_search(server_tools(settings, _SERVER_TOOLS), request.tools, {"type": "tool_search"})
         tools = [*_encode_tools(request.tools), *hosted]
         mode, name = tool_choice(request, bool(tools))
         effort, schema = self._effort(settings.reasoning_effort), settings.response_schema
@@ -130,7 +132,7 @@ class OpenAIResponses(OpenAIModel):
 def _encode_tools(tool: ToolSpec) -> object:
     # Left unsaid, strict is true, and every optional parameter becomes required.
     function = {"name": tool.name, "description": tool.description, "parameters": tool.schema}
-    return {"type": "function", **function, "strict": False}
+    return {"type": "function", **function, "strict": False, **deferral(tool)}
 
 
 def _call_id(id: str) -> str:

@@ -22,6 +22,7 @@ class ToolOptions(TypedDict, total=False):
     return_directly: bool
     timeout: float | None
     replayed: bool
+    deferred: bool
 
 
 _OPTIONS = tuple(ToolOptions.__annotations__)
@@ -41,6 +42,7 @@ class Tool:
         timeout: Seconds. A call that takes longer has an unknown outcome, or fails if it is `idempotent`.
         replayed: Whether all its effects are in `ctx.step` and `ctx.run`, as in a custom agent. Then its own outcome
             is never unknown, it can be stopped between those, and their errors fail the run.
+        deferred: Whether a provider that has a tool search shows it to the model only once that has found it.
     """
 
     name: str = ""
@@ -51,6 +53,7 @@ class Tool:
     return_directly: bool = False
     timeout: float | None = None
     replayed: bool = False
+    deferred: bool = False
     run: Callable[..., Any]
 
     _agent: Any = None  # The agent that it runs, if that is all it does.
