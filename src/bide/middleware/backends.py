@@ -16,6 +16,7 @@ from typing import IO, Any, Protocol
 from bide import Context, UsageError
 
 Enter = Callable[[str], bool]
+DENIED = (".bide", ".env", ".env.*")
 
 
 class Backend(Protocol):
@@ -36,7 +37,7 @@ class Backend(Protocol):
         """Create or replace the file at once, with any folders that it needs."""
 
     def walk(self, ctx: Context[Any], folder: str, enter: Enter = lambda folder: False) -> Iterator[str]:
-        """The paths in a folder, and in each subfolder that `enter` accepts. Those of folders end with `/`."""
+        """What is in a folder and in each subfolder that `enter` accepts, relative to it. Folders end with `/`."""
 
 
 class StateBackend:
@@ -53,7 +54,7 @@ class StateBackend:
 
     def open(self, ctx: Context[Any], path: str) -> IO[bytes]:
         if (value := ctx.state.get(self.prefix + _normal(path))) is None:
-            raise _error(errno.EISDIR if self._below(ctx, path) else errno.ENOENT)
+            raise _error(errno.ENOENT)
         return io.BytesIO(value.encode() if isinstance(value, str) else base64.b64decode(value["base64"]))
 
     def write(self, ctx: Context[Any], path: str, data: bytes) -> None:
@@ -68,11 +69,13 @@ class StateBackend:
 
     def walk(self, ctx: Context[Any], folder: str, enter: Enter = lambda folder: False) -> Iterator[str]:
         folder = _normal(folder)
-        if not (paths := self._below(ctx, folder)) and folder:
+        start = self.prefix + f"{folder}/".lstrip("/")
+        paths = [key.removeprefix(start) for key in ctx.state if key.startswith(start)]
+        if folder and not paths:
             raise _error(errno.ENOTDIR if self.prefix + folder in ctx.state else errno.ENOENT)
         entered: dict[str, bool] = {}
         for path in sorted(paths):
-            end = len(folder)
+            end = 0
             while (end := path.find("/", end + 1)) > 0:
                 if (parent := path[: end + 1]) not in entered:
                     yield parent
@@ -81,10 +84,6 @@ class StateBackend:
                     break
             else:
                 yield path
-
-    def _below(self, ctx: Context[Any], folder: str) -> Sequence[str]:
-        start = self.prefix + f"{_normal(folder)}/".lstrip("/")
-        return [key.removeprefix(self.prefix) for key in ctx.state if key.startswith(start)]
 
 
 class LocalBackend:
@@ -97,7 +96,7 @@ class LocalBackend:
 
     external = True
 
-    def __init__(self, root: str | os.PathLike[str], *, deny: Sequence[str] = (".bide", ".env", ".env.*")) -> None:
+    def __init__(self, root: str | os.PathLike[str], *, deny: Sequence[str] = DENIED) -> None:
         self.root = Path(root).expanduser().resolve()
         if os.name != "posix":
             raise UsageError("LocalBackend needs Linux or macOS. On Windows, use WSL or a backend of your own.")
@@ -105,7 +104,7 @@ class LocalBackend:
             raise UsageError(f"{str(self.root)!r} is no folder. Create it, or check the path.")
         if isinstance(deny, str):
             raise UsageError(f"deny is a list of patterns, such as [{deny!r}].")
-        self._deny = [pattern.lower() for pattern in deny]
+        self._deny = tuple(deny)
 
     def open(self, ctx: Context[Any], path: str) -> IO[bytes]:
         *folders, name = self._parts(path) or ["."]
@@ -144,40 +143,37 @@ class LocalBackend:
             os.fsync(folder)
 
     def walk(self, ctx: Context[Any], folder: str, enter: Enter = lambda folder: False) -> Iterator[str]:
-        pending = self._entries(self._parts(folder))
+        start = self._parts(folder)
+        pending = self._entries(start, "")
         while pending:
             path, is_real_folder = pending.pop()
             yield path
             if is_real_folder and enter(path):
                 with suppress(OSError):  # It can't be read, or has just gone.
-                    pending += self._entries(path.split("/")[:-1])
+                    pending += self._entries([*start, *path.split("/")[:-1]], path)
 
-    def _entries(self, parts: Sequence[str]) -> list[tuple[str, bool]]:
+    def _entries(self, parts: Sequence[str], prefix: str) -> list[tuple[str, bool]]:
         """Last first. A link to a folder is listed but not entered, since it may make a cycle."""
         found = []
         with self._folder(parts) as folder, os.scandir(folder) as entries:
             for entry in entries:
-                path = "/".join([*parts, entry.name])
                 with suppress(OSError):
-                    self._check_name(entry.name)
                     if entry.is_symlink():
-                        self._parts(path)
-                    found.append((path + "/" * entry.is_dir(), entry.is_dir(follow_symlinks=False)))
+                        self._parts("/".join([*parts, entry.name]))
+                    if not is_denied(entry.name, self._deny):
+                        found.append((prefix + entry.name + "/" * entry.is_dir(), entry.is_dir(follow_symlinks=False)))
         return sorted(found, reverse=True)
 
     def _parts(self, path: str) -> Sequence[str]:
         """The real place that a path leads to, links followed, as names from the root."""
         try:
-            parts = Path(os.path.realpath(self.root / ("" if path == "/" else path))).relative_to(self.root).parts
+            given = self.root / ("" if path == "/" else path)
+            parts = Path(os.path.realpath(given)).relative_to(self.root).parts
         except ValueError:
             raise _outside() from None
-        for name in parts:
-            self._check_name(name)
-        return parts
-
-    def _check_name(self, name: str) -> None:
-        if any(fnmatchcase(name.lower(), pattern) for pattern in self._deny):
+        if any(is_denied(name, self._deny) for name in (*parts, *given.parts[len(self.root.parts) :])):
             raise PermissionError(errno.EACCES, "This name is off limits")
+        return parts
 
     @contextmanager
     def _folder(self, parts: Sequence[str], create: bool = False) -> Iterator[int]:
@@ -193,6 +189,10 @@ class LocalBackend:
             yield folder
         finally:
             os.close(folder)
+
+
+def is_denied(name: str, patterns: Sequence[str] = DENIED) -> bool:
+    return any(fnmatchcase(name.lower(), pattern.lower()) for pattern in patterns)
 
 
 def _check_file(name: str, folder: int) -> os.stat_result:
@@ -215,7 +215,7 @@ def _normal(path: str) -> str:
 
 
 def _outside() -> OSError:
-    return PermissionError(errno.EACCES, "No path inside the root folder. Use a relative one, such as notes/a.txt")
+    return PermissionError(errno.EACCES, "It is outside the root folder. Use a relative path, such as notes/a.txt")
 
 
 def _error(code: int) -> OSError:
