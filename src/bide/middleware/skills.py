@@ -192,7 +192,7 @@ def _fields(front: str) -> dict[str, str]:
                 return field[0]
             except yaml.YAMLError:
                 pass
-        prose = " ".join(filter(None, map(str.strip, value.split("\n"))))
+        prose = " ".join(line for line in map(str.strip, value.split("\n")) if line and not line.startswith("# "))
         return f"{key}: {json.dumps(prose, ensure_ascii=False)}" + "\n" * value.count("\n")
 
     try:
