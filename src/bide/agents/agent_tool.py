@@ -8,7 +8,6 @@ from bide.errors import ToolError, UsageError
 from bide.messages import Message, as_texts
 from bide.schemas import as_object
 from bide.tools import Tool
-from bide.values import codec_for
 
 
 class AgentTool(Tool):
@@ -20,8 +19,7 @@ class AgentTool(Tool):
             raise UsageError(f"{agent.name!r} needs a description to be a tool: that is how a model chooses it.")
         self._agent, self.name, self.description = agent, agent.name, agent.description
         self._include_history = include_history
-        schema = {"type": "string"} if agent._takes in (Any, str) else codec_for(agent._takes).schema()
-        self.schema, self._wrapped = as_object(schema, "request")
+        self.schema, self._wrapped = as_object(agent.input_schema(), "request")
         self.prepare()
 
     async def run(self, ctx: Context[Any], **arguments: Any) -> Any:

@@ -79,6 +79,10 @@ class BaseAgent(Generic[T_co]):
 
         return AgentTool(self, include_history)
 
+    def input_schema(self) -> dict[str, Any]:
+        """The JSON Schema of its input. An agent that takes anything is given text."""
+        return {"type": "string"} if self._takes in (Any, str) else codec_for(self._takes).schema()
+
     def to_mermaid(self) -> str:
         """A Mermaid flowchart of its sub-agents and tools, or of its nodes."""
         from bide.mermaid import draw
@@ -108,7 +112,8 @@ class BaseAgent(Generic[T_co]):
         for agent in self._tree.values():
             yield agent
             for tool in getattr(agent, "tools", {}).values() if agent._transfers else ():
-                yield from tool._agent._everyone() if tool._agent else ()
+                for inner in [tool._agent] if tool._agent else tool.agents:
+                    yield from inner._everyone()
             for inner in agent._in_nodes():
                 yield from inner._everyone()
 

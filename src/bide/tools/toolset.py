@@ -1,5 +1,6 @@
 """Tools that are known only while a run goes."""
 
+import hashlib
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from typing import Any
 
@@ -34,13 +35,23 @@ class Toolset:
         return _Derived(self, lambda each, ctx: {} if selects(each, ctx) else None)
 
     def prefixed(self, prefix: str) -> "Toolset":
-        """Its tools under the names `prefix_name`."""
-        return _Derived(self, lambda each, ctx: {"name": f"{prefix.removesuffix('_')}_{each.name}"})
+        """Its tools under the names `prefix_name`. One that gets too long is cut, and ends in a digest."""
+
+        def renamed(each: Tool, ctx: Context[Any]) -> dict[str, Any]:
+            name = f"{prefix.removesuffix('_')}_{each.name}"
+            return {"name": name if len(name) <= 64 else with_digest(name, name)}
+
+        return _Derived(self, renamed)
 
     def confirmed(self, confirm: Confirm = True, only: Selection | None = None) -> "Toolset":
         """Its tools, or `only` some of them, with this `confirm` in place of their own."""
         selects = _selector(only)
         return _Derived(self, lambda each, ctx: {"confirm": confirm} if selects(each, ctx) else {})
+
+
+def with_digest(name: str, original: str) -> str:
+    """A tool name of at most 64 characters, which differs for each `original`."""
+    return f"{name[:55]}_{hashlib.sha256(original.encode()).hexdigest()[:8]}"
 
 
 def _selector(selection: Selection | None) -> Callable[[Tool, Context[Any]], bool]:
