@@ -102,12 +102,18 @@ class Context(Generic[D]):
         """Run `fn(*args)` once and store its result, which is rebuilt from its return annotation."""
         return steps.call(self._line(), name, fn, args, idempotent)
 
-    def run(self, agent: "BaseAgent[T]", input: Any = None, *, include_history: bool = False) -> Awaitable[T]:
+    def run(self, agent: "BaseAgent[T]", input: Any = None, *, include_history: bool | None = None) -> Awaitable[T]:
         """Run an agent and return its output. With no `input`, it gets that of the agent that calls it.
 
         From a tool, a node or a hook around a call, an agent sees only its `input`, unless `include_history` is set.
+        With `include_history=False` that holds anywhere, and its messages stay out of the history.
         """
         return self._visit.run_child(self._line(), agent, input, include_history)
+
+    @property
+    def last_agent(self) -> str | None:
+        """In a custom agent: whom its latest `ctx.run` ended with. That is another agent if there was a transfer."""
+        return self._visit.last_agent()
 
     def generate(
         self,

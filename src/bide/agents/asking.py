@@ -16,7 +16,7 @@ from bide.context import Context
 from bide.engine.records import NULL
 from bide.engine.scope import Scope
 from bide.engine.steps import committed, stored
-from bide.errors import BideError, ModelError, UsageError
+from bide.errors import BideError, InvalidOutput, ModelError, UsageError
 from bide.events import ModelDelta, Retry, TextDelta
 from bide.messages import Message
 from bide.models import Model, Settings, ToolSpec, resolve_model
@@ -45,8 +45,13 @@ async def ask(
     if not (stack or scope.step.started.input == NULL):
         return judge(await _receive(model, request, on_delta, scope))
     while True:
-        is_replay = scope.replaying
-        turn = await _Wrapped(scope, request, on_delta, stack).run(Context(scope, visit), model)
+        is_replay, position = scope.replaying, scope.position
+        try:
+            turn = await _Wrapped(scope, request, on_delta, stack).run(Context(scope, visit), model)
+        except InvalidOutput as error:
+            if is_replay and scope.position > position and not scope.failed_child(error):
+                continue  # A hook has refused the recorded replies again, so the resume asks for new ones.
+            raise
         try:
             return judge(turn)
         except ModelError:

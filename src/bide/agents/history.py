@@ -32,7 +32,7 @@ def collect(step: Step, into: list[Message], prompts: Prompts | None = None) -> 
         for child in step.children.values():
             if child.kind == "node" or (child.kind == "agent" and ENTRY.load(child.started.input).with_history):
                 collect(child, into, prompts)
-    else:
+    elif not _is_apart(step):
         into += _own_input(step)
         before = len(into)
         for child in step.children.values():
@@ -43,6 +43,10 @@ def collect(step: Step, into: list[Message], prompts: Prompts | None = None) -> 
             if not (len(into) > before and into[-1].role == "assistant" and into[-1].text == text):
                 into.append(Message("assistant", (Text(text),), author=step.name))
     return into
+
+
+def _is_apart(step: Step) -> bool:
+    return step.kind == "agent" and bool(ENTRY.load(step.started.input).apart)
 
 
 def _has_begun(call: Step) -> bool:
@@ -79,11 +83,11 @@ def visible_to(agent: Step, before_run: Sequence[Message], prompts: Prompts, lat
 
 
 def _last_set_apart(lineage: list[Step]) -> int:
-    """The place of the last agent that a tool or node gave an input and no history, or -1."""
+    """The place of the last agent that was given an input and no history, or -1."""
     apart, enclosed = -1, False
     for index, step in enumerate(lineage):
-        if enclosed and step.kind == "agent" and (entry := ENTRY.load(step.started.input)).input:
-            apart = apart if entry.with_history else index
+        if step.kind == "agent" and (entry := ENTRY.load(step.started.input)).input:
+            apart = index if entry.apart or (enclosed and not entry.with_history) else apart
         enclosed = step.kind in ("tool", "node", "model") or (enclosed and step.kind != "agent")
     return apart
 
@@ -92,6 +96,8 @@ def own_conversation(agent: Step) -> Step | None:
     """The agent, this one or one around it, with which the conversation leaves the session's own."""
     for step in reversed(agent.lineage()):
         assert step.parent
+        if _is_apart(step):
+            return step
         if step.kind == "agent":
             agent = step
         elif not (_is_single_node(step) and ENTRY.load(agent.started.input).with_history):

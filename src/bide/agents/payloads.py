@@ -33,6 +33,7 @@ class Entry(Struct, frozen=True, omit_defaults=True):
         declared: The code names it as a sub-agent, so a resume can check that it is still there.
         with_history: Though a tool gave it an input, it sees the conversation around that tool.
         route: It only passes the turn on, down this line of sub-agents.
+        apart: It sees only its input, and its messages stay out of its caller's history.
     """
 
     input: Input | None = None
@@ -40,6 +41,7 @@ class Entry(Struct, frozen=True, omit_defaults=True):
     transfer: bool = False
     with_history: bool = False
     route: tuple[str, ...] = ()
+    apart: bool = False
 
 
 Source = str | Mapping[str, Any] | tuple[str, Any]

@@ -29,7 +29,6 @@ from bide.models.base import RunMemory
 from bide.models.settings import Settings
 from bide.values import PLAIN, decode, digest
 
-MAX_TRANSFERS = 25
 PLACE_NOTES = ("In agent", "In node")
 EVERY_AGENT = "*"
 
@@ -42,6 +41,7 @@ class Environment:
     stream: bool
     prompts: Prompts
     hide_transfers: bool
+    max_transfers: int
     global_instruction: Instruction
     history: Sequence[Message]  # The session so far, and this run's input.
     settings: Mapping[str, Settings]  # The run's own, by agent or under EVERY_AGENT.
@@ -70,6 +70,11 @@ def note_place(error: Exception, step: Step) -> None:
         error.add_note(f"{PLACE_NOTES[step.kind != 'agent']} {name!r}, at {step.address}.")
 
 
+def _transferred_to(agent: Step) -> Step | None:
+    last = next(reversed(agent.children.values()), None)
+    return last if last and last.kind == "agent" and ENTRY.load(last.started.input).transfer else None
+
+
 class Output(NamedTuple):
     value: Any
     source: Source
@@ -85,6 +90,7 @@ class Visit:
 
     scope: Scope
     latest: Output | None = None  # If the agent returns its latest child's output, that keeps its type.
+    last_child: Step | None = None
     exit: Step | None = None  # The child that has ended the run.
     break_loop = is_loop = False
     was_overruled = False  # Middleware gave its output.
@@ -145,7 +151,9 @@ class Visit:
             return f"{name}:{agent.name}"
         return f"temp:{name}:{agent.name}:{self.scope.execution.journal.opened.nonce}-{apart.id}"
 
-    def child(self, scope: Scope, agent: BaseAgent, input: Any = None, *, with_history: bool = False) -> "Visit":
+    def child(
+        self, scope: Scope, agent: BaseAgent, input: Any = None, *, with_history: bool = False, apart: bool = False
+    ) -> "Visit":
         if not isinstance(agent, BaseAgent):
             raise UsageError(f"ctx.run takes an agent, not {agent!r:.100}. For a function, use ctx.step.")
         scope.safe_point()
@@ -155,11 +163,12 @@ class Visit:
         own_input = None if input is None else agent._store_input(input)
         # An agent that is itself the tool or the node goes on with the input that was recorded.
         given = None if scope.step.kind in ("tool", "call", "node") and not scope.step.attempts else input
-        return Visit(self, scope, seat, Entry(own_input, declared, with_history=with_history), self.input, given)
+        entry = Entry(own_input or (self.input if apart else None), declared, with_history=with_history, apart=apart)
+        return Visit(self, scope, seat, entry, self.input, given)
 
-    def run_child(self, scope: Scope, agent: BaseAgent, input: Any, with_history: bool) -> Awaitable[Any]:
+    def run_child(self, scope: Scope, agent: BaseAgent, input: Any, with_history: bool | None) -> Awaitable[Any]:
         """`ctx.run`. The address is taken here, not at the await."""
-        child = self.child(scope, agent, input, with_history=with_history)
+        child = self.child(scope, agent, input, with_history=bool(with_history), apart=with_history is False)
 
         async def run() -> Any:
             outcome = await child.run()
@@ -172,6 +181,13 @@ class Visit:
             return output
 
         return finish()
+
+    def last_agent(self) -> str | None:
+        """`ctx.last_agent`."""
+        step = self.last_child
+        while step and (target := _transferred_to(step)):
+            step = target
+        return step.name if step else None
 
     def check_not_exiting(self) -> None:
         """An exit stands even if the code swallows it."""
@@ -186,7 +202,7 @@ class Visit:
 
     def adopt(self, child: "Visit", outcome: AgentOutcome) -> Any:
         """Return a child's output, and take over its exit or loop exit."""
-        output = child.load(outcome)
+        output, self.last_child = child.load(outcome), child.scope.step
         # Of gathered children that exit, the first called counts, whichever ended first.
         if self.exit is None or (outcome.exit and child.scope.step.id < self.exit.id):
             self.exit = child.scope.step if outcome.exit else None
@@ -246,8 +262,7 @@ class Visit:
         successor = agent.hand_over_to if agent.hand_over_to and self.seat.find(agent.hand_over_to) else None
         target = None if exit or break_loop else actions.transfer or successor
         # A transfer that has happened stands, whatever the code says now.
-        last = next(reversed(self.scope.step.children.values()), None)
-        begun = last if last and last.kind == "agent" and ENTRY.load(last.started.input).transfer else None
+        begun = _transferred_to(self.scope.step)
         self.scope.check_nothing_skipped(but=begun)
         if target := begun.name if begun else target:
             return await self._transfer(target)
@@ -265,10 +280,10 @@ class Visit:
         seat = self.seat.find(name)
         if seat is None:
             raise UsageError(f"{self.seat.agent.name!r} transfers to {name!r}, which is no longer in its tree.")
-        if self.transfers == MAX_TRANSFERS:
+        if self.transfers >= self.scope.execution.environment.max_transfers and not self.scope.replaying:
             raise TooManyTransfers(
-                f"Agents transferred {MAX_TRANSFERS} times in a row, last from {self.seat.agent.name!r} to {name!r}. "
-                "Make their descriptions say who answers what."
+                f"Agents transferred {self.transfers} times in a row, last from {self.seat.agent.name!r} to {name!r}. "
+                "Make their descriptions say who answers what, or raise the runner's max_transfers and resume."
             )
         self.scope.safe_point()
         entry = Entry(declared=True, transfer=True, route=route)

@@ -61,6 +61,7 @@ def _execution(runner: "Runner", run: LoadedRun, deps: Any, records: list[Record
         stream=runner.stream,
         prompts=runner._prompts,
         hide_transfers=runner.hide_transfers,
+        max_transfers=runner.max_transfers,
         global_instruction=runner.root.global_instruction,
         history=run.past.messages,
         settings=load_settings(journal.options),

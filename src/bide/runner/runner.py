@@ -25,6 +25,8 @@ from bide.runner.settings import RunSettings
 from bide.runner.stored import Result
 from bide.stores import Store, When
 
+_MOST_TRANSFERS = 300  # Each nests one step deeper, and steps nest 400 deep at most.
+
 
 class _Options(TypedDict, total=False):
     deps: Any
@@ -56,6 +58,7 @@ class Runner(Archive[T_co]):
         stream: Whether models are asked to stream.
         language: That of bide's own prompts.
         hide_transfers: Leave transfer calls and their results out of what models see.
+        max_transfers: How often agents may transfer in a row.
         target: Where the command line finds the root, such as `"/app/agent.py:agent"`. It is stored with each run.
     """
 
@@ -72,14 +75,17 @@ class Runner(Archive[T_co]):
         stream: bool = True,
         language: Language = "en",
         hide_transfers: bool = False,
+        max_transfers: int = 25,
         target: str | None = None,
     ) -> None:
         if not isinstance(root, BaseAgent):
             raise UsageError(f"A runner needs an agent, not {root!r:.100}.")
+        if not 1 <= max_transfers <= _MOST_TRANSFERS:
+            raise UsageError(f"max_transfers must be 1 to {_MOST_TRANSFERS}. For more, use a Supervisor or a loop.")
         root._check_as_root()
         super().__init__(store, language=language)
         self.root, self.listeners, self.deps, self.stream = root, checked(listeners), deps, stream
-        self.hide_transfers, self.target = hide_transfers, target
+        self.hide_transfers, self.max_transfers, self.target = hide_transfers, max_transfers, target
         self.middleware = agent_middleware.checked(middleware)
         self._active = ActiveRuns(self.store)
 

@@ -3,7 +3,7 @@
 import copy
 import inspect
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
 
 from bide.context import Context
@@ -42,6 +42,7 @@ class Tool:
         timeout: Seconds. A call that takes longer has an unknown outcome, or fails if it is `idempotent`.
         replayed: Whether all its effects are in `ctx.step` and `ctx.run`, as in a custom agent. Then its own outcome
             is never unknown, it can be stopped between those, and their errors fail the run.
+        agents: Those that it may run, so that a run's settings can name them and the runner closes their toolsets.
         deferred: Whether a provider that has a tool search shows it to the model only once that has found it.
     """
 
@@ -54,6 +55,7 @@ class Tool:
     timeout: float | None = None
     replayed: bool = False
     deferred: bool = False
+    agents: Sequence[Any] = ()
     run: Callable[..., Any]
 
     _agent: Any = None  # The agent that it runs, if that is all it does.
