@@ -24,7 +24,7 @@ TEXTS = {
     "no_resource": "{path} is not under the skill's references/, assets/ or scripts/.",
 }
 _FRONT_MATTER = re.compile(r"(\s*---[ \t]*\n.*?)^---[ \t]*$", re.DOTALL | re.MULTILINE)
-_FIELD = re.compile(r"^([\w-]+):[ \t]*(\S.*(?:\n+[ \t].*)*|(?:\n+[ \t].*)+)", re.MULTILINE)
+_FIELD = re.compile(r"^([\w-]+):[^\S\n]*(\S.*(?:\n+[ \t].*)*|(?:\n+[ \t].*)+)", re.MULTILINE)
 _FORKED = Middleware()  # Marks a sub-agent, whose skills load inline so that forks can't nest without end.
 
 
@@ -186,23 +186,24 @@ def _fields(front: str) -> dict[str, str]:
     def as_meant(field: re.Match[str]) -> str:
         """People write prose without quotes, where YAML refuses `: ` and drops all that follows ` #`."""
         key, value = field.groups()
+        line = f"{key}: {value}" if field[0][len(key) + 1].isspace() else field[0]  # It may be a no-break space.
         if key != "description" or value.lstrip().startswith(tuple("\"'|>")):
             try:
-                yaml.compose(field[0], yaml.BaseLoader)
-                return field[0]
+                yaml.compose(line, yaml.BaseLoader)
+                return line
             except yaml.YAMLError:
                 pass
-        prose = " ".join(line for line in map(str.strip, value.split("\n")) if line and not line.startswith("# "))
+        prose = " ".join(each for each in map(str.strip, value.split("\n")) if each and not each.startswith("# "))
         return f"{key}: {json.dumps(prose, ensure_ascii=False)}" + "\n" * value.count("\n")
 
     try:
         root = yaml.compose(_FIELD.sub(as_meant, front), yaml.BaseLoader)
-    except yaml.YAMLError as error:
-        mark = getattr(error, "context_mark", None) or getattr(error, "problem_mark", None)
+    except yaml.reader.ReaderError as error:
+        raise UsageError(f"the front matter has the control character U+{error.character:04X}. Remove it.") from None
+    except yaml.MarkedYAMLError as error:
+        mark = error.context_mark or error.problem_mark
         place = f"line {mark.line + 1}" if mark else "the front matter"
-        raise UsageError(
-            f"{place} is not valid YAML ({getattr(error, 'problem', error)}). Write `key: value`."
-        ) from None
+        raise UsageError(f"{place} is not valid YAML ({error.problem}). Write `key: value`.") from None
     if not isinstance(root, yaml.MappingNode):
         raise UsageError("the front matter must be lines of `key: value`, each with an ASCII colon and a space.")
     fields: dict[str, str] = {}
