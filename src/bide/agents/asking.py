@@ -1,6 +1,5 @@
 """A model call as a step. Under middleware, each real request is a step of its own inside it."""
 
-import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -123,7 +122,7 @@ class _Wrapped:
         self._prompts = scope.execution.environment.prompts
         self._sent: list[_Sent] = []
         assert scope.step.parent
-        self._author = scope.step.parent.name
+        self._author = scope.step.parent.name if scope.step.kind == "model" else None
 
     async def run(self, ctx: Context[Any], model: Model) -> Turn:
         scope = self._scope
@@ -162,13 +161,9 @@ class _Wrapped:
             await scope.execution.commit()
             turn = await _receive(model, request, partial(self._take, sent), scope)
             # As it will be in the history, so that it is stored once.
-            return replace(turn, reply=replies.signed(turn.reply, self._author, set()))
+            return replace(turn, reply=replies.signed(turn.reply, self._author, set())) if self._author else turn
 
-        try:
-            await stored(scope, partial(scope.run, body, TURN))
-        except asyncio.CancelledError as cancellation:
-            self._scope.cut([scope.step], cancellation)
-            raise
+        await self._scope.await_for_hook(scope, stored(scope, partial(scope.run, body, TURN)))
         assert scope.step.output
         sent.turn = scope.step.result(TURN)
         reply: Message = TURN.load(scope.step.output).reply  # A copy, so that a change in place is noticed.

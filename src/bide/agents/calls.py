@@ -1,6 +1,5 @@
 """A reply's tool calls as steps: through middleware to their tools, and what the model is told of an error."""
 
-import asyncio
 import logging
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -76,6 +75,8 @@ class Calls:
             if not isinstance(error, ToolError | CallRejected):
                 log.warning("Tool %r of agent %r failed", call.name, self._visit.seat.agent.name, exc_info=error)
                 whole = str(failures.store(error))
+            if scope.observe and whole:
+                scope.reported = error
             outcome = CallOutcome(Raw(encode(told)), is_error=True, error=whole)
         inner = wrapped.latest if wrapped else scope.step
         note = edit_note(inner, self._prompts) if inner and inner.questions else ""
@@ -148,7 +149,8 @@ class _Wrapped:
         ctx._inner_actions = lambda: self._outcome.actions if self._outcome else None
         await scope.execution.commit()  # Hooks may take long, and the model's reply is not stored yet.
         try:
-            result = await scope.settle_hooks(self._stack.run(ctx, self._enter, CALL.load(scope.step.started.input)))
+            hooks = self._stack.run(ctx, self._enter, CALL.load(scope.step.started.input))
+            result = await scope.settle_hooks(hooks, keeps_result=True)
         except Exception as error:
             if ctx.explain(error) is not None:
                 await self._end_skipped()
@@ -174,18 +176,10 @@ class _Wrapped:
         malformed = None if call.arguments else call.malformed
         entry = CallEntry(call.name, {} if is_same else decode(arguments), self._call.id, malformed, unchanged=is_same)
         scope = self._scope.child("call", "call", Raw(encode(entry)))
-        step = self.latest = scope.step
+        self.latest = scope.step
         held: list[LiveEvent] = []
-        try:
-            outcome = await self._run(scope, held)
-        except asyncio.CancelledError as cancellation:
-            if not step.finished:
-                self._scope.cut([step], cancellation)
-            if step.output is None or scope.execution.cancelled:
-                raise
-            # It came too late. A hook that saw a timeout might repeat the effect.
-            await scope.execution.commit()
-            outcome = step.result(CALL_OUTCOME)
+        await self._scope.await_for_hook(scope, self._run(scope, held))
+        outcome: CallOutcome = scope.step.result(CALL_OUTCOME)
         self._outcome, self._held = outcome, held
         return _result_of(outcome)
 

@@ -1,5 +1,6 @@
 """An agent's requests to its model, and what it makes of each reply."""
 
+import asyncio
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -59,6 +60,9 @@ class Dialogue:
         self._system: list[Message] | None = None
         self._messages: list[Message] = []
         self._call_ids: set[str] = set()
+        task = asyncio.current_task()
+        assert task
+        self._task, self._cancellations = task, task.cancelling()
         for message in self._earlier(ctx._scope):
             self.add(message)
 
@@ -67,6 +71,7 @@ class Dialogue:
         earlier = history.visible_to(scope.step, self._environment.history, prompts, not agent.include_history)
         for old, new in self._visit.rewrites:
             earlier = conversation.rewritten(earlier, old.as_messages(), new.as_messages())
+        earlier += self._visit.earlier_entries
         earlier = conversation.with_plain_answers(conversation.paired(earlier, prompts), agent.name)
         if self._environment.hide_transfers:
             earlier = conversation.without_calls(earlier, conversation.TRANSFER_TOOL)
@@ -123,11 +128,14 @@ class Dialogue:
 
     async def ask(self, scope: Scope) -> Turn:
         await scope.execution.commit()
+        if self._task.cancelling() > self._cancellations:  # A call held this back to keep its result.
+            raise asyncio.CancelledError
         system = self._system if self._system is not None else await self._system_message(scope)
         before = [replace(Message.user(self.note), author=self._agent.name)] if self.note else []
         specs = self._specs
         if self.toolbox.toolsets:
-            specs = [*specs, *(await self.toolbox.refresh(Context(scope, self._visit, read_only=True))).values()]
+            ctx: Context[Any] = Context(scope, self._visit, read_only=True)
+            specs = [*specs, *(await self.toolbox.refresh(ctx, scope.step if scope.replaying else None)).values()]
         request = self._request(system + self._messages + before, specs)
 
         def judge(turn: Turn) -> Turn:

@@ -98,10 +98,12 @@ class CallEntry(ToolCall, frozen=True, tag="tool_call"):
     """A call as it is stored. If it is `wrapped` in middleware, the tool runs in a child step, of kind `call`.
 
     A tool is `lent` if it is not among the agent's own, so a resume can't check beforehand that it is there.
+    A `call` step that is `unchanged` has the arguments of its parent.
     """
 
     wrapped: bool = False
     lent: bool = False
+    unchanged: bool = False
 
 
 class CallOutcome(Struct, frozen=True, omit_defaults=True):

@@ -5,9 +5,10 @@ from typing import Any
 
 from bide.agents.conversation import ANSWER_TOOL, TRANSFER_TOOL
 from bide.context import Context
+from bide.engine.journal import Step
 from bide.errors import UsageError
 from bide.tools import Tool, Toolset
-from bide.tools.toolset import as_tool
+from bide.tools.toolset import as_tool, tools_of
 
 GivenTools = Sequence[Tool | Toolset | Callable[..., Any]]
 
@@ -39,8 +40,11 @@ class Toolbox:
     def forget(self) -> None:
         self.current = None if self.toolsets else self.current
 
-    async def refresh(self, ctx: Context[Any]) -> dict[str, Tool]:
-        given = [each for toolset in self.toolsets for each in await toolset.get_tools(ctx)]
+    async def refresh(self, ctx: Context[Any], as_for: Step | None = None) -> dict[str, Tool]:
+        """`as_for` is an earlier model call, whose tools are wanted although the state has changed since."""
+        if as_for and ctx._fixed_state is not None:
+            ctx._fixed_state.look_back_to(as_for.started)
+        given = [each for toolset in self.toolsets for each in await tools_of(toolset, ctx)]
         ctx._check_unchanged()
         self.current = tools_by_name(self.owner, given, self.fixed)
         return self.current

@@ -4,7 +4,7 @@ from msgspec import Raw, Struct
 
 from bide.agents.payloads import TURN
 from bide.engine.journal import Journal, Step
-from bide.engine.records import NULL, Ended, Failed, Failure
+from bide.engine.records import NULL, Ended, Failed, Failure, Started
 from bide.errors import ModelError
 from bide.messages import Usage
 from bide.values import decode
@@ -31,14 +31,17 @@ class Ledger:
     def __init__(self, journal: Journal) -> None:
         self._journal, self._read = journal, 0
         self._calls: list[ModelCall] = []
+        self._parents: set[int] = set()
 
     def calls(self) -> list[ModelCall]:
         """The same list each time, which only grows."""
         steps, records = self._journal.steps, self._journal.records[self._read :]
         self._read += len(records)
         for record in records:
-            if isinstance(record, Ended | Failed) and is_request(step := steps[record.step]):
-                if step.children:  # A deploy put middleware around it.
+            if isinstance(record, Started):
+                self._parents.add(record.parent)
+            elif isinstance(record, Ended | Failed) and is_request(step := steps[record.step]):
+                if step.id in self._parents:  # By then, a deploy had put middleware around it.
                     continue
                 name = decode(step.started.input)
                 if isinstance(record, Ended):

@@ -1,7 +1,7 @@
 """A run's records, folded into a tree of steps. Live runs and loaded ones go through the same fold."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +25,7 @@ class Step:
     pinned_args = r.NULL
     in_doubt = False  # Its effect was begun, and nothing says how that went.
     executed = idempotent = False  # Not stored: they are known once its effect has been reached in this process.
+    ask_outcome: Callable[[], object] | None = None  # Not stored: set if its effect was cancelled in this process.
     waiting = False
     optional = False  # It ran in reaction to an error that has since been taken back.
 
@@ -59,6 +60,12 @@ class Step:
             if not child.finished:
                 yield from [child] if child.in_doubt and (child.is_asking or not child.idempotent) else []
                 yield from child.doubts_below()
+
+    def outermost_doubts(self) -> "list[Step]":
+        """Itself if only a person can settle it, and else the first such step on each way down."""
+        if self.in_doubt and (self.is_asking or not self.idempotent):
+            return [self]
+        return [doubt for child in self.children.values() if not child.finished for doubt in child.outermost_doubts()]
 
     @property
     def is_asking(self) -> bool:

@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any, NoReturn, TypeVar
 
 import msgspec
@@ -123,6 +124,9 @@ async def attempt(scope: Scope, effect: Callable[[], Awaitable[T]], codec: Codec
         return await scope.settle(effect_and_its_writes())
     except Pause:
         step.in_doubt = False  # It unwound by itself, which the scope goes on to record.
+        raise
+    except asyncio.CancelledError:
+        step.ask_outcome = partial(_ask_anew, scope, codec, f"{step.name} was cut off, so it may have taken effect.")
         raise
     except (OutcomeUnknown, ExceptionGroup) as error:
         doubt: Exception | None = error.subgroup(OutcomeUnknown) if isinstance(error, ExceptionGroup) else error

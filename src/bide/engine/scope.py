@@ -2,8 +2,8 @@
 
 import asyncio
 import weakref
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
 from contextvars import ContextVar
 from enum import IntEnum
 from typing import Any, TypeVar
@@ -44,11 +44,16 @@ class Scope:
     forks = False  # Its children are separate lines of execution, so one that pauses holds up no other.
     retry_if: Callable[[Exception], bool] | None = None
     held_cancellation = False  # It came while a thread ran, and is raised once that thread's result is stored.
+    hooks_follow = False  # They may yet ask for the steps that the code inside them has not.
     closed = False
     args: dict[str, Any] | None = None  # Shown with its questions.
     subject: Any = None  # What it works on, for whoever observes it.
+    reported: Exception | None = None  # The error that its result stands for, for whoever observes it.
     _state: State | None = None
+    own_kinds: tuple[str, ...] = _BIDES_OWN  # The children that bide asks for here, and users' code doesn't.
     _dropped: tuple[Step, ...] = ()
+    _cut: tuple[Step, ...] = ()
+    _top: tuple[Mapping[str, int], int] = {}, 0
     _replays: "list[tuple[int, asyncio.Future[None]]] | None" = None
 
     def __init__(self, execution: Execution, step: Step, parent: "Scope | None" = None) -> None:
@@ -98,7 +103,11 @@ class Scope:
 
     def rewind(self) -> None:
         """Go back to the top, as a resume would."""
-        self._counts, self._marks_passed, self.paused = {}, 0, Paused.NO
+        self._counts, self._marks_passed, self.paused = dict(self._top[0]), self._top[1], Paused.NO
+
+    def begin_here(self) -> None:
+        """`rewind` goes back no further than this, since the hooks before it are not executed again."""
+        self._top = dict(self._counts), self._marks_passed
 
     def next_key(self, name: str) -> str:
         count = self._counts.get(name, 0)
@@ -108,6 +117,8 @@ class Scope:
     def before_mark(self) -> None:
         """Bring the journal up to date before the code asks for a step or an answer."""
         self.check_active()
+        if self._cut:
+            self._go_past_cut()
         if self._state is not None:
             self._state.save()
             self._state.record_reads()
@@ -116,7 +127,7 @@ class Scope:
         if key and ordered and self.replaying and (expected := self.step.marks[self._marks_passed]) != key:
             # Middleware that a deploy has added takes its steps ahead of those that bide asked for.
             recorded = self.step.children.get(expected)
-            if recorded is None or recorded.kind not in _BIDES_OWN:
+            if recorded is None or recorded.kind not in self.own_kinds:
                 raise self.mismatch(f"{key} where it first asked for {expected}")
         self.position += 1
         self._marks_passed += bool(key)
@@ -130,9 +141,58 @@ class Scope:
         self._dropped += (child,)
         self._raised.append((cancellation, child))
 
+    def cut(self, children: Sequence[Step], cancellation: asyncio.CancelledError) -> None:
+        """Note that a hook's `call_next` was cancelled. That matters only if the hook goes on, as after a timeout."""
+        self._cut += tuple(children)
+        self._raised += [(cancellation, child) for child in children]
+
+    async def settle_hooks(self, hooks: Awaitable[T], keeps_result: bool = False) -> T:
+        """A `call_next` that has its result holds a cancellation back. Unless it was the hook's, it is raised here."""
+        cancellations = self.task.cancelling() if self.task else 0
+        try:
+            value = await self.settle(hooks)
+        except Exception:
+            self._go_past_cut()
+            raise
+        self._go_past_cut()
+        if not keeps_result and self.task and self.task.cancelling() > cancellations:
+            raise asyncio.CancelledError
+        return value
+
+    async def await_for_hook(self, child: "Scope", work: Awaitable[object]) -> None:
+        """Await a child for `call_next`. A timeout that comes too late must not make the hook repeat it."""
+        try:
+            await work
+        except asyncio.CancelledError as cancellation:
+            if not child.step.finished:
+                self.cut([child.step], cancellation)
+            if child.step.output is None or self.execution.cancelled:
+                raise
+            await self.execution.commit()
+
+    def _go_past_cut(self) -> None:
+        """A person settles the effects that were under way. If there are none, a replay must see the timeout too."""
+        cut, self._cut = self._cut, ()
+        self._dropped = tuple(step for step in self._dropped if step not in cut)
+        if doubts := [doubt for step in cut for doubt in step.outermost_doubts()]:
+            for doubt in doubts:
+                if doubt.ask_outcome and not doubt.is_asking:
+                    with suppress(Pause):
+                        doubt.ask_outcome()
+            raise self.pause(Paused.FOR_ANSWER if all(doubt.is_asking for doubt in doubts) else Paused.FOR_STOP)
+        for step in cut:
+            self.give_up(step, TimeoutError())
+
+    def give_up(self, step: Step, error: Exception) -> None:
+        """End an unfinished step, and all below it."""
+        below = [child for child in step.children.values() if not child.finished]
+        for child in below:
+            self.give_up(child, error)
+        self.execution.journal.add(Failed(step.id, now(), failures.store(error), [s.id for s in below], cut_off=True))
+
     def check_nothing_skipped(self, but: Step | None = None) -> None:
         """Code that ends sooner than before must not drop a call that is under way."""
-        for step in self.skipped():
+        for step in () if self.hooks_follow else self.skipped():
             if step is not but:
                 raise self.mismatch(f"nothing more where it first asked for {step.key}")
 
@@ -141,8 +201,11 @@ class Scope:
         return [
             step
             for step in self.step.children.values()
-            if not (step.finished or step.optional or step.started.count < self._counts.get(step.name, 0))
+            if not (step.finished or step.optional or self.has_asked_for(step))
         ]
+
+    def has_asked_for(self, child: Step) -> bool:
+        return child.started.count < self._counts.get(child.name, 0)
 
     def mismatch(self, what: str) -> Pause:
         self.execution.abort(
@@ -248,9 +311,9 @@ class Scope:
             self.fail(error)
             raise
         if step.output is None:  # An atomic update has ended itself.
-            last = next(reversed(step.children.values())) if step.children and len(output) > 64 else None
-            if last and last.output == Raw(output):
-                journal.add(Ended(step.id, now(), NULL, last.id))
+            raw, children = Raw(output), reversed(step.children.values()) if len(output) > 64 else ()
+            if same := next((child for child in children if child.output == raw), None):
+                journal.add(Ended(step.id, now(), NULL, same.id))
             else:
                 journal.add(Ended(step.id, now(), Raw(output)))
         step.value = value
@@ -297,9 +360,6 @@ class Scope:
     def failed_child(self, error: BaseException) -> Step | None:
         """The child that raised this very error."""
         return next((step for raised, step in self._raised if raised is error), None)
-
-    def is_running(self, child: Step) -> bool:
-        return any(scope.step is child for scope in self._unfinished)
 
     def fail(self, error: Exception) -> None:
         journal, retried = self.execution.journal, bool(self.retry_if and self.retry_if(error))

@@ -4,13 +4,14 @@ import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping, MutableMapping
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, takewhile
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Raw
 
 from bide.engine.merge import ABSENT, Unmergeable, merge
 from bide.engine.records import NULL, OUTSIDE, Change, Read, Wrote, assignment, now
+from bide.engine.versions import is_shared
 from bide.errors import MissingUser, StateConflict, UsageError
 from bide.values import check_name, check_plain, decode, encode
 
@@ -37,6 +38,8 @@ class State(MutableMapping[str, Any]):
     Code that is executed again reads the versions it read before, and the writes it already made are skipped.
     """
 
+    _earlier: Counter[str] | None = None  # The version of each key, if it looks back.
+
     def __init__(self, scope: "Scope", read_only: bool = False) -> None:
         self._scope, self._execution, self._read_only = scope, scope.execution, read_only
         self._journal = scope.execution.journal
@@ -46,6 +49,11 @@ class State(MutableMapping[str, Any]):
         self._unrecorded: list[tuple[str, int]] = []
         self._reads: Counter[tuple[int, str]] = Counter()
         self._writes: Counter[tuple[int, str]] = Counter()
+
+    def look_back_to(self, record: object) -> None:
+        """Read the session's keys as they were before this record. Only for a read-only state."""
+        before = takewhile(lambda each: each is not record, self._journal.records)
+        self._earlier = Counter(each.key for each in before if type(each) is Wrote)
 
     def __getitem__(self, key: str) -> Any:
         with self._versions.lock:
@@ -123,6 +131,8 @@ class State(MutableMapping[str, Any]):
     def _look(self, key: str) -> int:
         """The version that this read sees: the recorded one, else the latest."""
         scope = self._scope
+        if self._earlier is not None and key != _KEYS and not is_shared(key):
+            return self._earlier[key]
         recording = not (self._read_only or scope.paused)
         if recording:
             place = scope.position, key

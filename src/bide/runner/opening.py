@@ -67,6 +67,7 @@ def _execution(runner: "Runner", run: LoadedRun, deps: Any, records: list[Record
         settings=load_settings(journal.options),
         ledger=Ledger(journal),
         plugins=runner.middleware,
+        on_visit=runner._note_resources,
         models=RunMemory(
             lambda: (step.result(TURN).reply for step in journal.steps[::-1] if step.kind == "model" and step.output)
         ),

@@ -10,6 +10,7 @@ from bide.agents.payloads import AGENT_OUTCOME, CALL, CALL_OUTCOME, ENTRY, INPUT
 from bide.agents.usage import billed_for, is_request
 from bide.engine import records as r
 from bide.engine.journal import Journal, Question, Step
+from bide.messages import Usage
 from bide.runner.stored import interrupt_of
 from bide.stores import RunInfo
 from bide.values import decode
@@ -89,7 +90,9 @@ class Projection:
                 if step.kind == "model":
                     yield e.MessageEvent(turn.reply, turn.is_final, **self._at(step))
                 if is_request(step):
-                    yield e.ModelEnd(turn.reply.usage, turn.reply.finish_reason, **self._at(step))
+                    # If a deploy has put middleware around it, its children have the tokens.
+                    usage = Usage() if step.children else turn.reply.usage
+                    yield e.ModelEnd(usage, turn.reply.finish_reason, **self._at(step))
             case "tool":
                 call, outcome = CALL.load(step.started.input), CALL_OUTCOME.load(output)
                 yield e.ToolEnd(call, outcome.as_message(call, "").tool_results[0], outcome.error, **self._at(step))

@@ -4,13 +4,14 @@ import asyncio
 import contextlib
 import contextvars
 import secrets
+import weakref
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypedDict, Unpack
 
 from bide.agents import middleware as agent_middleware
 from bide.agents.base import BaseAgent, T_co
-from bide.agents.middleware import Middleware
+from bide.agents.middleware import Middleware, hook
 from bide.agents.prompts import Language
 from bide.agents.toolbox import toolsets_in
 from bide.errors import UsageError
@@ -24,6 +25,7 @@ from bide.runner.run import Cancelled, Run
 from bide.runner.settings import RunSettings
 from bide.runner.stored import Result
 from bide.stores import Store, When
+from bide.tools import Toolset
 
 _MOST_TRANSFERS = 300  # Each nests one step deeper, and steps nest 400 deep at most.
 
@@ -88,6 +90,13 @@ class Runner(Archive[T_co]):
         self.hide_transfers, self.max_transfers, self.target = hide_transfers, max_transfers, target
         self.middleware = agent_middleware.checked(middleware)
         self._active = ActiveRuns(self.store)
+        # Weak, because code may build a new agent for each run.
+        self._resources = weakref.WeakValueDictionary[int, Middleware | Toolset]()
+        self._note_middleware(self.middleware)
+        for agent in root._everyone():
+            self._note_resources(agent)
+            if any(hook(each, "before_run") and each not in self.middleware for each in agent.middleware):
+                raise UsageError(f"A middleware of {agent.name!r} has before_run. Give it to Runner(middleware=...).")
 
     def run(
         self,
@@ -152,23 +161,31 @@ class Runner(Archive[T_co]):
         async with contextlib.AsyncExitStack() as closing:
             closing.push_async_callback(super().close)
             closing.push_async_callback(self._close_connections)
-            for each in self._all_middleware():
-                closing.push_async_callback(_close, each)
+            for each in list(self._resources.values()):
+                if isinstance(each, Middleware):
+                    closing.push_async_callback(_close, each)
 
     def _with_own(self, listeners: Sequence[Listener]) -> tuple[Listener, ...]:
         return self.listeners + tuple(each for each in checked(listeners) if each not in self.listeners)
 
-    def _all_middleware(self) -> tuple[Middleware, ...]:
-        return agent_middleware.distinct(self.middleware, *(agent.middleware for agent in self.root._everyone()))
+    def _note_resources(self, agent: BaseAgent) -> None:
+        self._note_middleware(agent.middleware)
+        for toolset in agent._toolsets():
+            self._resources[id(toolset)] = toolset
+
+    def _note_middleware(self, middleware: Sequence[Middleware]) -> None:
+        for each in middleware:
+            self._resources[id(each)] = each
+            for toolset in toolsets_in(each.tools):
+                self._resources[id(toolset)] = toolset
 
     async def _close_connections(self) -> None:
         """Those on this event loop. They open again when they are needed."""
-        toolsets = [toolset for agent in self.root._everyone() for toolset in agent._toolsets()]
-        toolsets += toolsets_in(tool for each in self._all_middleware() for tool in each.tools)
         async with contextlib.AsyncExitStack() as closing:
             closing.push_async_callback(close_connections)
-            for toolset in dict.fromkeys(toolsets):
-                closing.push_async_callback(toolset.close)
+            for each in list(self._resources.values()):
+                if isinstance(each, Toolset):
+                    closing.push_async_callback(each.close)
 
     def _block_on(self, run: Run) -> Result:
         async def main() -> Result:

@@ -1,7 +1,7 @@
 """Tools that are known only while a run goes."""
 
 import hashlib
-from collections.abc import Awaitable, Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from typing import Any
 
 from bide.context import Context
@@ -71,6 +71,13 @@ def as_tool(given: Tool | Callable[..., Any]) -> Tool:
     return made
 
 
+async def tools_of(toolset: Toolset, ctx: Context[Any]) -> list[Tool]:
+    given = await toolset.get_tools(ctx)
+    if not isinstance(given, Iterable) or isinstance(given, str):
+        raise UsageError(f"A toolset must give a list of tools, not {given!r:.100}.")
+    return [as_tool(each) for each in given]
+
+
 class _Derived(Toolset):
     """`options` gives a tool's new options, or None to leave it out."""
 
@@ -80,7 +87,7 @@ class _Derived(Toolset):
 
     async def get_tools(self, ctx: Context[Any]) -> Tools:
         tools = []
-        for each in map(as_tool, await self._source.get_tools(ctx)):
+        for each in await tools_of(self._source, ctx):
             if options := self._options(each, ctx):
                 if self._copies.get(each.name, ())[:2] != (each, options):
                     self._copies[each.name] = each, options, tool(each, **options)
