@@ -55,6 +55,17 @@ def test_the_file_is_deleted_only_if_approved(server, typed, told, verdict):
     assert last == verdict
 
 
+def test_the_coder_follows_the_project_and_edits_only_if_approved(server, tmp_path):
+    (tmp_path / "AGENTS.md").write_text("Use tabs.")
+    (skill := tmp_path / ".agents/skills/tidy").mkdir(parents=True)
+    (skill / "SKILL.md").write_text("---\nname: tidy\ndescription: Tidies up.\n---\n")
+    edit = ToolCall("edit_file", {"file_path": "AGENTS.md", "old_string": "tabs", "new_string": "spaces"})
+    server.add(edit, ToolCall("execute", {"command": "rm AGENTS.md"}), "Done.")
+    assert python(EXAMPLES / "coding_agent.py", typed="y\nn\n")[-1].endswith("Done.")
+    assert "Tidies up." in instruction(server.requests[0]) and "Use tabs." in str(server.requests[2].messages[1])
+    assert (tmp_path / "AGENTS.md").read_text() == "Use spaces."
+
+
 def test_the_recommender_asks_back_and_uses_the_answer(server):
     server.add(
         ToolCall("ask_user", {"question": "Which genre?"}),
@@ -92,6 +103,12 @@ def test_the_specialist_takes_over_and_gets_the_next_message(server):
     )
     assert python(EXAMPLES / "triage.py")[1::2] == ["billing: It is 49.", "billing: On 1 March."]
     assert '"due":"1 March"' in server.requests[3].messages[-3]["content"]
+
+
+def test_the_word_filter_keeps_the_name_out_of_the_stream_and_the_tokens_are_counted(server):
+    server.add("It is called bluebird for now.")
+    said, tokens = python(EXAMPLES / "own_middleware.py")
+    assert said == "It is called *** for now." and int(tokens.removesuffix(" tokens")) > 0
 
 
 def test_the_custom_agent_needs_no_model_and_outlives_a_source_that_is_down():
