@@ -8,13 +8,14 @@ from typing import Any, Literal
 
 from msgspec import Raw
 
-from bide.agents.live import path_of
+from bide.agents.live import origin, path_of
 from bide.agents.payloads import AGENT_OUTCOME, CALL, CALL_OUTCOME, NODE_ENTRY, PACKED, TURN
 from bide.agents.usage import billed_for, is_request
 from bide.engine import failures
 from bide.engine.records import Noted
 from bide.engine.scope import Scope
 from bide.messages import Usage
+from bide.models.base import Destination, destination_of
 from bide.values import PLAIN, decode
 
 log = logging.getLogger("bide")
@@ -30,7 +31,7 @@ class Observed:
         resumed: Whether it had started before the run was last resumed.
         status: `"running"` until it ends. A tool call that gave the model an error has `"failed"`.
         error: The type and message of what made it fail.
-        exception: That error itself, unless it was only reported to the model.
+        exception: That error itself.
     """
 
     status: Literal["running", "completed", "failed", "paused", "cancelled"] = "running"
@@ -47,6 +48,11 @@ class Observed:
     @property
     def path(self) -> tuple[str, ...]:
         return path_of(self._step)
+
+    @property
+    def agent(self) -> str:
+        """The name of the innermost agent or graph that it is, or is in."""
+        return str(origin(self.run_id, self._step)["agent"])
 
     @property
     def address(self) -> str:
@@ -87,9 +93,23 @@ class Observed:
     @property
     def usage(self) -> Usage:
         """The tokens of a model call."""
-        if self.kind != "model" or not (self.exception or self._step.output):
+        # It has children if a deploy put middleware around it. They are the requests then.
+        if self.kind != "model" or self._step.children or not (self.exception or self._step.output):
             return Usage()
         return billed_for(failures.store(self.exception)) if self.exception else self._step.result(TURN).reply.usage
+
+    @property
+    def destination(self) -> Destination | None:
+        """Once a model call has ended: its `model`, `provider`, `host` and `port`. Of a `Failover`, who answered."""
+        if self.kind != "model" or not (request := self.input):
+            return None
+        reply = self.output or getattr(self.exception, "reply", None)
+        return destination_of(request.model, getattr(reply, "model", None))
+
+    @property
+    def streamed(self) -> bool:
+        """Whether it is a model call that asks for a stream."""
+        return self.kind == "model" and self._step.kind != "generate" and self._scope.execution.environment.stream
 
     def remember(self, key: str, value: Any) -> None:
         """Store a JSON value with the run, where only `recall` sees it."""
@@ -106,10 +126,11 @@ class Observed:
             execution = self._scope.execution
             is_pause = self._scope.paused and not (execution.stop_at or isinstance(ending, asyncio.CancelledError))
             self.status = "failed" if execution.error else "paused" if is_pause else "cancelled"
+            self.exception = execution.error
             self.error = str(failures.store(execution.error)) if execution.error else None
         else:
             self.error = self._step.result(CALL_OUTCOME).error if self.kind == "tool" else None
-            self.status = "failed" if self.error else "completed"
+            self.status, self.exception = "failed" if self.error else "completed", self._scope.reported
 
 
 class Observers:

@@ -74,6 +74,15 @@ class Response(Struct, frozen=True):
     kept: tuple[Message, ...] = ()
 
 
+class Destination(Struct, frozen=True):
+    """Where a request went. `provider` is such as `"openai"`, `"vertex"` or `"azure_openai"`, or empty if unknown."""
+
+    model: str
+    provider: str = ""
+    host: str | None = None
+    port: int | None = None
+
+
 Responding = AsyncGenerator[list[ModelDelta] | Response, None]
 """Deltas in batches as they come, then the response."""
 
@@ -134,6 +143,12 @@ def output_mode_of(model: Model, schema: Mapping[str, Any], with_tools: bool) ->
 
 def name_of(model: Model) -> str:
     return str(getattr(model, "name", type(model).__name__))
+
+
+def destination_of(model: Model, label: str | None) -> Destination:
+    """`label` is the `model` of its reply, if there was one."""
+    ask = getattr(model, "_destination", None)
+    return ask(label) if ask else Destination(name_of(model))
 
 
 def _request(

@@ -12,12 +12,14 @@ from bide.messages import Message
 from bide.models.attempts import Again, Attempt, FailedAttempt, attempts
 from bide.models.base import (
     BaseModel,
+    Destination,
     Model,
     OutputMode,
     Request,
     Responding,
     Response,
     RunMemory,
+    destination_of,
     name_of,
     output_mode_of,
     respond,
@@ -94,6 +96,13 @@ class Failover(BaseModel):
                     yield item
 
         return attempts(first, request, make, judge)
+
+    def _destination(self, label: str | None) -> Destination:
+        model = dict(zip(self._by_label, self._leaves(), strict=False)).get(label or "")
+        return destination_of(model, None) if model else Destination(label or self.name)
+
+    def _leaves(self) -> list[Model]:
+        return [leaf for model in self.models for leaf in (model._leaves() if isinstance(model, Failover) else [model])]
 
     def _label(self, model: Model, reply: Message) -> str:
         """The name of the model that wrote the reply, however deeply nested, numbered if another has it too."""

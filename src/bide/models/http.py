@@ -12,10 +12,10 @@ from msgspec.structs import replace
 from bide.errors import IncompleteReply, ModelError, UsageError
 from bide.events import ModelDelta
 from bide.messages import Message
-from bide.models.base import OutputMode, Request, Responding, Response
+from bide.models.base import Destination, OutputMode, Request, Responding, Response
 from bide.models.decoding import SurrogateMender
 from bide.models.failures import Failure, secrets_in
-from bide.models.providers import Endpoint, Provider, Secret, SignIn
+from bide.models.providers import AnyServer, Endpoint, Provider, Secret, SignIn
 from bide.models.retry import RetryingModel, RetryOptions
 from bide.models.settings import merged
 from bide.models.sse import EventSplitter
@@ -114,6 +114,11 @@ class HttpModel(RetryingModel):
     def _signer(self, endpoint: Endpoint) -> str:
         """The `provider` of the blocks that this model writes. Only it gets their signatures back."""
         return f"{self.protocol}@{endpoint.host}:{endpoint.port}"
+
+    def _destination(self, label: str | None) -> Destination:
+        provider = self.default_provider if isinstance(self._provider, AnyServer) else self._provider
+        address = (self._located[0].host, self._located[0].port) if self._located else (None, None)
+        return Destination(self.name, provider.prefix.lower(), *address)
 
     def _endpoint(self) -> Endpoint:
         if self._located:
