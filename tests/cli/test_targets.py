@@ -61,7 +61,7 @@ def test_a_run_that_a_program_started_needs_a_target(bide):
     ("target", "source", "status", "message"),
     [
         ("none.py", "", 2, "There is no file none.py."),
-        ("a", "", 2, "Write file.py, file.py:name or module:name"),
+        ("a", "", 2, "Write file.py, file.py:name, module:name or file.yaml"),
         ("none:agent", "", 1, "No module named 'none'"),
         ("a.py", "agent = 1", 2, "a.py has no agent named agent or root_agent"),
         ("a.py:other", "from team import echo", 2, "Try a.py:echo."),

@@ -13,6 +13,7 @@ from typing import Any
 import click
 
 from bide import Approve, File, Interrupt, Outcome, Reject, Rerun, UnknownInterrupt, UsageError
+from bide.cli import configs
 from bide.cli.driver import Driver
 from bide.cli.invocation import FAILED, Invocation, assignments, command, json_or_text
 from bide.cli.pauses import OPTIONS
@@ -29,6 +30,7 @@ _state = click.option(
 
 
 @command
+@configs.takes_options
 @click.argument("target")
 @click.argument("prompt", required=False)
 @click.option("--attach", metavar="FILE", multiple=True, help="A path or URL, or TYPE=URL. Repeatable.")
@@ -47,6 +49,7 @@ def run(call: Invocation, target: str, prompt: str | None, attach: tuple[str, ..
     Examples:
       bide run buyer.py "Pay Acme 25000" --state team=ops
       bide run reader.py "What is due?" --attach invoice.pdf
+      bide run agent.yaml "Pay Acme 25000" --tools tools.py
       git diff | bide run review.py:critic --json
 
     Exit status: 0 completed, 3 paused, 130 cancelled, 1 failed, 2 bad usage.
@@ -69,6 +72,7 @@ def _attachment(source: str) -> File:
 
 
 @command
+@configs.takes_options
 @click.argument("target")
 @_session
 @_user
@@ -133,6 +137,8 @@ def _decoded(data: bytes) -> str:
 @click.option("--outcome", metavar="JSON", help="The call with an unknown outcome took effect, with this result.")
 @click.option("--by", metavar="NAME", help="Who answers. Default: your login name.")
 @click.option("--target", metavar="TARGET", help="Where the agent is, in place of what the run remembers.")
+@configs.tools_option
+@configs.allow_option
 def resume(
     call: Invocation, run_id: str, interrupt_id: str | None, by: str | None, target: str | None, **flags: Any
 ) -> int:
@@ -149,7 +155,7 @@ def resume(
 
     Exit status: 0 completed, 3 paused, 130 cancelled, 1 failed, 2 bad usage.
     """
-    edits = flags.pop("edit")
+    edits, tools, allow = flags.pop("edit"), flags.pop("tools"), flags.pop("allow")
     given = {name: value for name, value in flags.items() if value is not None and value is not False}
     if len(given) > 1 or (interrupt_id is not None and not given):
         raise click.UsageError("Give one of --approve, --reject, --answer, --rerun and --outcome.")
@@ -165,6 +171,8 @@ def resume(
     call.target, target = target, target or (info.target if call.store.is_local else None)
     if not target:
         raise click.UsageError(f"Run {run_id!r} has no target to go by. Say where {info.root!r} is, with --target.")
+    if tools or allow:  # The run remembers only those that it began with.
+        call.target = target = configs.with_options(target, tools, allow)
     return Driver(call, target, by).resume(run_id, answers)
 
 
@@ -222,4 +230,4 @@ def demo(call: Invocation, request: str | None, model: str | None, reject: bool)
     return tour(call, request, model, reject)
 
 
-COMMANDS = [run, resume, chat, demo]
+COMMANDS = [run, resume, chat, demo, configs.schema]

@@ -11,6 +11,7 @@ from types import ModuleType
 import click
 
 from bide import BaseAgent, BideError
+from bide.cli import configs
 from bide.cli.screen import describe
 
 _USUAL_NAMES = ("agent", "root_agent")
@@ -18,6 +19,8 @@ _USUAL_NAMES = ("agent", "root_agent")
 
 def load(target: str) -> tuple[BaseAgent, str]:
     """The agent, and a target that finds it again from any directory."""
+    if configs.is_config(target):
+        return configs.load(target, _import_file)
     place, _, name = target.rpartition(":")
     if target.endswith(".py") or not place:
         place, name = target, ""
@@ -25,7 +28,7 @@ def load(target: str) -> tuple[BaseAgent, str]:
     if place.endswith(".py") and not path.is_file():
         raise click.UsageError(f"There is no file {place}.")
     if not place.endswith(".py") and not (name and all(part.isidentifier() for part in path.name.split("."))):
-        raise click.UsageError(f"{target!r} is no target. Write file.py, file.py:name or module:name.")
+        raise click.UsageError(f"{target!r} is no target. Write file.py, file.py:name, module:name or file.yaml.")
     try:
         module, found_at = _import_file(path) if place.endswith(".py") else _import_module(path)
     except (Exception, SystemExit) as error:
