@@ -34,6 +34,7 @@ class Entry(Struct, frozen=True, omit_defaults=True):
         declared: The code names it as a sub-agent, so a resume can check that it is still there.
         with_history: Though a tool gave it an input, it sees the conversation around that tool.
         route: It only passes the turn on, down this line of sub-agents.
+        apart: It sees only its input, and its messages stay out of its caller's history.
     """
 
     input: Input | None = None
@@ -41,6 +42,7 @@ class Entry(Struct, frozen=True, omit_defaults=True):
     transfer: bool = False
     with_history: bool = False
     route: tuple[str, ...] = ()
+    apart: bool = False
 
 
 Source = str | Mapping[str, Any] | tuple[str, Any]
@@ -95,15 +97,31 @@ class Packed(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False)
 
 
 class Turn(Struct, frozen=True, array_like=True, omit_defaults=True):
-    """A model call. `before` are messages that were added for it, and `correction` says why its answer won't do."""
+    """A model call. `before` are messages that were added for it, and `correction` says why its answer won't do.
+
+    `hidden` are the tools that it called although middleware had taken them out of the request.
+    """
 
     reply: Message
     before: tuple[Message, ...] = ()
     correction: str = ""
+    hidden: tuple[str, ...] = ()
 
     @property
     def is_final(self) -> bool:
         return not self.correction and self.reply.is_answer
+
+
+class CallEntry(ToolCall, frozen=True, tag="tool_call"):
+    """A call as it is stored. If it is `wrapped` in middleware, the tool runs in a child step, of kind `call`.
+
+    A tool is `lent` if it is not among the agent's own, so a resume can't check beforehand that it is there.
+    A `call` step that is `unchanged` has the arguments of its parent.
+    """
+
+    wrapped: bool = False
+    lent: bool = False
+    unchanged: bool = False
 
 
 class CallOutcome(Struct, frozen=True, omit_defaults=True):
@@ -122,4 +140,4 @@ class CallOutcome(Struct, frozen=True, omit_defaults=True):
 
 INPUT, ENTRY, AGENT_OUTCOME = StructCodec(Input), StructCodec(Entry), StructCodec(AgentOutcome)
 TURN, CALL, CALL_OUTCOME = StructCodec(Turn), StructCodec(ToolCall), StructCodec(CallOutcome)
-NODE_ENTRY, PACKED = StructCodec(NodeEntry), StructCodec(Packed)
+NODE_ENTRY, PACKED, CALL_ENTRY = StructCodec(NodeEntry), StructCodec(Packed), StructCodec(CallEntry)

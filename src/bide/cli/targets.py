@@ -12,6 +12,7 @@ from typing import Any
 import click
 
 from bide import BaseAgent, BideError
+from bide.cli import configs
 from bide.cli.invocation import json_or_text
 from bide.cli.screen import describe
 
@@ -20,6 +21,8 @@ _USUAL_NAMES = ("agent", "root_agent", "flow", "graph")
 
 def load(target: str) -> tuple[BaseAgent, str]:
     """The agent, and a target that finds it again from any directory."""
+    if configs.is_config(target):
+        return configs.load(target, _import_file)
     place, _, name = target.rpartition(":")
     if target.endswith(".py") or not place:
         place, name = target, ""
@@ -27,7 +30,7 @@ def load(target: str) -> tuple[BaseAgent, str]:
     if place.endswith(".py") and not path.is_file():
         raise click.UsageError(f"There is no file {place}.")
     if not place.endswith(".py") and not (name and all(part.isidentifier() for part in path.name.split("."))):
-        raise click.UsageError(f"{target!r} is no target. Write file.py, file.py:name or module:name.")
+        raise click.UsageError(f"{target!r} is no target. Write file.py, file.py:name, module:name or file.yaml.")
     try:
         module, found_at = _import_file(path) if place.endswith(".py") else _import_module(path)
     except (Exception, SystemExit) as error:

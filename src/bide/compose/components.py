@@ -4,11 +4,11 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from bide.agents import conversation, history
-from bide.agents.agent import tools_by_name
 from bide.agents.base import BaseAgent, Seat, missing
 from bide.agents.calls import Calls, ToolErrors
 from bide.agents.payloads import Input
 from bide.agents.routing import check_call, check_resumable
+from bide.agents.toolbox import Toolbox, tools_by_name
 from bide.compose.calling import Call
 from bide.compose.expected import as_fields, named_values
 from bide.compose.generate import Tools, as_question
@@ -95,7 +95,7 @@ class CallTool(_Calling, _Named):
             except ValueError as error:
                 raise InvalidInput(f"The input of {call.node.name!r} is wrong: {describe(error)}.") from None
         request = ToolCall(self.name, arguments, f"call_{call.context().idempotency_key[:16]}")
-        [outcome] = await Calls(call.context(), self._tools, None, False).run([request], cut_off=False)
+        [outcome] = await Calls(call.context(), Toolbox(call.node.name, self._tools), None, False).run([request])
         return [decode(outcome.value), *outcome.media] if outcome.media else decode(outcome.value)
 
 
@@ -117,7 +117,9 @@ class RunTools(_Calling):
     async def run(self, call: Call) -> Any:
         reply: Message = call.inflow.value()
         reply = conversation.with_call_ids([reply])[0]
-        outcomes = await Calls(call.context(), self._tools, self._errors, True).run(reply.tool_calls, cut_off=False)
+        outcomes = await Calls(call.context(), Toolbox(call.node.name, self._tools), self._errors, True).run(
+            reply.tool_calls
+        )
         results = [
             outcome.as_message(each, call.node.name) for each, outcome in zip(reply.tool_calls, outcomes, strict=True)
         ]

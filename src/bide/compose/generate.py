@@ -6,11 +6,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from bide.agents import conversation, replies
-from bide.agents.agent import tools_by_name
+from bide.agents import asking, conversation, replies
 from bide.agents.live import announcer
 from bide.agents.payloads import TURN, Turn
 from bide.agents.prompts import Prompts
+from bide.agents.toolbox import tools_by_name
 from bide.agents.visit import Environment
 from bide.compose.calling import Call
 from bide.compose.parts import Work
@@ -45,7 +45,8 @@ class Generate(Work):
         asked, parts = _as_request(call.inflow.value(), call.scope.execution.environment.prompts), list[Message]()
         for _ in range(_MAX_CALLS):
             streamed: list[str] = []
-            turn = await call.scope.child("model", "model").run(partial(self._ask, call, asked + parts, streamed), TURN)
+            step = asking.model_step(call.scope, self._model, call.visit.stack("model"))
+            turn = await step.run(partial(self._ask, call, asked + parts, streamed), TURN)
             parts.append(reply := turn.reply)
             if streamed or call.outlet.stream or reply.finish_reason == "pause":
                 rest = tuple(block for block in reply.content if not (streamed and isinstance(block, Text)))
@@ -72,23 +73,20 @@ class Generate(Work):
         settings = environment.settings_for(call.scope.step, self._settings)
         await scope.execution.commit()
         request = Request(messages, self._tools, settings, environment.stream, memory)
-        response = await replies.receive(self._model, request, pass_on)
-        call_ids = {each.id for message in messages for each in message.tool_calls}
-        replies.check_whole(name, reply := replies.signed(response.reply, name, call_ids), may_correct=False)
-        return Turn(reply)
+
+        def judge(turn: Turn) -> Turn:
+            replies.check_whole(name, turn.reply, may_correct=False)
+            return Turn(replies.signed(turn.reply, name, {c.id for message in messages for c in message.tool_calls}))
+
+        return await asking.ask(scope, call.visit, self._model, request, pass_on, judge)
 
 
 def _as_request(input: Any, prompts: Prompts) -> list[Message]:
     items = input if isinstance(input, list) else [as_question(input) if isinstance(input, Message) else input]
     messages = items if all(isinstance(item, Message) for item in items) else [Message.user(*items)]
-    messages = conversation.paired(conversation.with_call_ids(messages), prompts)
     if not any(message.content for message in messages):
         raise InvalidInput("A model can't be asked with no messages, or with a reply that has no text or media.")
-    # Some providers refuse a conversation that doesn't begin with the user, such as one that `RunTools` gives.
-    first = next((index for index, message in enumerate(messages) if message.role != "system"), len(messages))
-    if first == len(messages) or messages[first].role != "user":
-        messages.insert(first, Message.user(prompts.go_on))
-    return messages
+    return conversation.made_valid(messages, prompts)
 
 
 def as_question(message: Message) -> Message:

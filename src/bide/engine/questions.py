@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any, NoReturn, TypeVar
 
 import msgspec
@@ -90,7 +91,7 @@ def _fitting(value: Any, asked: Asked, what: str) -> bytes:
 def known_outcome(scope: Scope, codec: Codec, idempotent: bool) -> Outcome | None:
     """Settle an earlier attempt that never reported back. None means that the effect is to be attempted."""
     step = scope.step
-    step.idempotent = idempotent
+    step.executed, step.idempotent = True, idempotent
     if step.in_doubt and (not idempotent or was_doubted(step)):
         return _ask_outcome(scope, codec, f"{step.name} started but never finished, so it may have taken effect.")
     return None
@@ -123,6 +124,9 @@ async def attempt(scope: Scope, effect: Callable[[], Awaitable[T]], codec: Codec
         return await scope.settle(effect_and_its_writes())
     except Pause:
         step.in_doubt = False  # It unwound by itself, which the scope goes on to record.
+        raise
+    except asyncio.CancelledError:
+        step.ask_outcome = partial(_ask_anew, scope, codec, f"{step.name} was cut off, so it may have taken effect.")
         raise
     except (OutcomeUnknown, ExceptionGroup) as error:
         doubt: Exception | None = error.subgroup(OutcomeUnknown) if isinstance(error, ExceptionGroup) else error
