@@ -235,7 +235,7 @@ def test_a_name_is_text(name):
         (Message, int),
         (list[Message], str),
     ],
-    ids=repr,
+    ids=lambda _: "",
 )
 def test_types_that_cannot_match(gives, takes):
     with pytest.raises(InvalidGraph, match=r"'first' gives .*, but 'second' takes"):
@@ -309,7 +309,7 @@ SAME = object()
             {"text": "red", "whole": Message.user("a"), "history": [Message.user("b")], "at": {"x": 1}},
         ),
     ],
-    ids=lambda each: repr(each)[:30],
+    ids=lambda _: "",
 )
 async def test_types_that_match_compile_and_run(gives, takes, value, received):
     got, received = [], value if received is SAME else received
@@ -429,7 +429,7 @@ def scale(by: int, n: int) -> int:
         (Aliased, 1, Aliased(x=1)),
         (Aliased.model_validate, {"x": 1}, Aliased(x=1)),
     ],
-    ids=lambda each: repr(each)[:30],
+    ids=lambda _: "",
 )
 async def test_any_callable_is_a_node(node, input, output):
     result = await Chain("c").append(node).compile().invoke(input)

@@ -126,7 +126,7 @@ def _annotations_of(fn: Callable[..., Any]) -> list[Any]:
 def _work(given: Any, options: dict[str, Any]) -> Work:
     """Takes from `options` those that the work itself needs."""
     include_history, join = options.pop("include_history", False), options.pop("join", None)
-    if isinstance(given, Nestable):
+    if isinstance(given, Nestable) and not getattr(given, "middleware", ()):  # That needs an agent's step.
         work = given._as_work()
     elif isinstance(given, BaseAgent):
         return RunAgent(given, include_history)

@@ -5,8 +5,8 @@ from enum import Enum
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from bide import BaseAgent, Message, Model, SequentialAgent, Tool
-from bide.compose import END, START, Flow, Graph, Join, Map, Passthrough
+from bide import BaseAgent, Message, Model, Tool
+from bide.compose import END, START, Graph, Join, Map, Passthrough
 from bide.config import formats, tools
 from bide.config.places import SUFFIXES, Place
 from bide.config.registry import is_function
@@ -90,8 +90,6 @@ class _Wiring:
             raise place.error(f"The node name {name!r} is taken. Give each node its own.")
         if name not in self._origins:
             self._origins[name] = origin
-            if isinstance(node, Flow) and node.middleware:  # As a bare node, it would run without them.
-                node = SequentialAgent(f"{name} node", [node])
             with place.blamed():
                 self._graph.add_node(name, node, **options)
         return name
