@@ -9,7 +9,7 @@ from msgspec import Struct
 from bide.interrupts import Interrupt
 from bide.messages import Message, ToolCall, ToolResult, Usage
 
-Status = Literal["running", "paused", "completed", "failed", "cancelled", "crashed", "abandoned"]
+Status = Literal["running", "paused", "completed", "failed", "cancelled", "crashed", "abandoned", "queued", "drained"]
 FINISHED: tuple[Status, ...] = ("completed", "abandoned")
 
 

@@ -138,7 +138,7 @@ class Execution:
         delays = iter(COMMIT_RETRY_DELAYS)
         while not self.lost:
             try:
-                return await self.store.append(self.info, self.owner, batch)
+                return await self.store.append(self.info, self.owner, batch) is not None
             except (StoreError, RunLost) as error:
                 if isinstance(error, StoreError) and (delay := next(delays, None)) is not None:
                     await asyncio.sleep(delay)

@@ -34,13 +34,10 @@ class _OnLoop:
         self._schedule()
 
     async def _pass_on_requests(self) -> None:
-        # A run that isn't open yet may be the successor of the owner that was asked.
-        runs = [run for run in self.runs if run._execution]
+        runs = {run._execution.owner: run for run in self.runs if run._execution}
         with contextlib.suppress(StoreError):  # The runs meet that error at their next commit.
-            if requests := await self._store.stop_requests():
-                for run in runs:
-                    if when := requests.get(run.run_id):
-                        run._stop(when)
+            for owner, when in (await self._store.stop_requests(runs)).items():
+                runs[owner]._stop(when)
 
 
 class ActiveRuns:

@@ -3,11 +3,22 @@
 import os
 
 from bide.errors import UsageError
-from bide.stores.base import Batch, RunInfo, Store, StoredRun, When
+from bide.stores.base import Batch, FileInfo, Folder, RunInfo, Store, StoredRun, When
 from bide.stores.memory import MemoryStore
 from bide.stores.sqlite import SQLiteStore
 
-__all__ = ["Batch", "MemoryStore", "RunInfo", "SQLiteStore", "Store", "StoredRun", "When", "open_store"]
+__all__ = [
+    "Batch",
+    "FileInfo",
+    "Folder",
+    "MemoryStore",
+    "RunInfo",
+    "SQLiteStore",
+    "Store",
+    "StoredRun",
+    "When",
+    "open_store",
+]
 
 
 def open_store(url: str | None = None) -> Store:
