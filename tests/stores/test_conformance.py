@@ -57,7 +57,7 @@ async def test_a_live_owner_keeps_its_run(store: Store) -> None:
     await store.create(info(), 1, Batch(0, b"start"))
     with pytest.raises(RunBusy):
         await store.claim(info(), 2, Batch(1, b"claim"))
-    assert await store.append(info(), 1, Batch(1, b"more", "completed"))
+    assert await store.append(info(), 1, Batch(1, b"more", "completed")) == 0
 
 
 async def test_a_claim_based_on_an_old_reading_fails(store: Store) -> None:
@@ -83,9 +83,9 @@ async def test_a_released_run_has_crashed_and_its_old_owner_is_shut_out(store: S
 async def test_a_batch_that_is_sent_again_changes_nothing(store: Store) -> None:
     await store.create(info(), 1, Batch(0, b"start"))
     batch = Batch(1, b"end", "completed", {"app:k": b"1"}, {"app:k": None})
-    assert await store.append(info(), 1, batch)
+    assert await store.append(info(), 1, batch) == 0
     await store.create(info("other"), 2, Batch(0, b"start", "completed", {"app:k": b"2"}))
-    assert await store.append(info(), 1, batch)
+    assert await store.append(info(), 1, batch) == 0
     assert (await store.load("r")).batches == [b"start", b"end"]
     assert await store.shared_state(None) == {"app:k": b"2"}
 
@@ -101,8 +101,8 @@ async def test_shared_keys_belong_to_a_user_or_to_all(store: Store) -> None:
 
 async def test_a_batch_whose_expectation_fails_writes_nothing(store: Store) -> None:
     await store.create(info(), 1, Batch(0, b"start", shared={"app:n": b"1"}))
-    assert not await store.append(info(), 1, Batch(1, b"stale", shared={"app:n": b"9"}, expected={"app:n": b"0"}))
-    assert await store.append(info(), 1, Batch(1, b"fresh", "paused", {"app:n": b"2"}, {"app:n": b"1"}))
+    assert await store.append(info(), 1, Batch(1, b"stale", shared={"app:n": b"9"}, expected={"app:n": b"0"})) is None
+    assert await store.append(info(), 1, Batch(1, b"fresh", "paused", {"app:n": b"2"}, {"app:n": b"1"})) == 0
     assert (await store.load("r")).batches == [b"start", b"fresh"]
     assert await store.shared_state(None) == {"app:n": b"2"}
 
@@ -151,11 +151,11 @@ async def test_a_stop_request_is_for_one_owner_and_only_tightens(store: Store) -
     await store.create(info(), 1, Batch(0, b""))
     for when, stands in ("safe_point", "safe_point"), ("now", "now"), ("after_tools", "now"):
         assert await store.request_stop("r", when)
-        assert await store.stop_requests() == {"r": stands}
+        assert await store.stop_requests([1]) == {1: stands}
     await store.append(info(), 1, Batch(1, b"", "cancelled"))
     assert not await store.request_stop("r", "now")
     await store.claim(info(), 2, Batch(2, b""))
-    assert await store.stop_requests() == {}
+    assert await store.stop_requests([1, 2]) == {}
     await store.release(2)
 
 

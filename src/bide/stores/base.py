@@ -57,6 +57,14 @@ class Batch(Struct, frozen=True):
     inbox_size: int | None = None
     due: datetime | None = None
 
+    @property
+    def wakes_at(self) -> datetime | None:
+        return self.due if self.status == "paused" else None
+
+    def holds(self, inbox_size: int, shared: dict[str, bytes]) -> bool:
+        """Whether its conditions are met by an inbox of this size, and by these shared keys."""
+        return self.inbox_size in (None, inbox_size) and all(shared.get(k) == v for k, v in self.expected.items())
+
 
 class StoredRun(Struct, frozen=True):
     info: RunInfo
@@ -82,7 +90,7 @@ class Store(ABC):
     """Where runs live. Any thread and event loop may call it. Its own failures are `StoreError`s.
 
     A run has at most one owner, named by a number that is new for each claim. A `running` run whose owner has died
-    or released it is reported as `crashed`. Ids and names are printable text of up to 256 characters.
+    or released it is reported as `crashed`. Ids and names are printable text of 1 to 256 characters.
 
     Each method sees only the runs, sessions, shared keys and files of `tenant`, unless it says otherwise. Two tenants
     may use the same ids.
@@ -101,17 +109,24 @@ class Store(ABC):
 
     @abstractmethod
     async def create(self, info: RunInfo, owner: int, batch: Batch) -> None:
-        """Add a run. Raises `RunExists`, or `SessionBusy` if another run has that turn of the session."""
+        """Add a run. Raises `RunExists`, or `SessionBusy` if `info.turn` is not its session's next turn.
+
+        The batch has no conditions.
+        """
 
     @abstractmethod
     async def claim(self, info: RunInfo, owner: int, batch: Batch) -> None:
-        """Take a run over. Raises `RunBusy` if its owner is alive, or if `batch.position` is no longer free."""
+        """Take a run over. Raises `RunNotFound`.
+
+        Raises `RunBusy` if its owner is alive, if `batch.position` is no longer free, or if a condition fails.
+        """
 
     @abstractmethod
     async def append(self, info: RunInfo, owner: int, batch: Batch) -> int | None:
         """Write a batch durably, and return the size of the run's inbox, or None if a condition of the batch fails.
 
         Raises `RunLost` if `owner` doesn't have the run. Sending the last batch again changes nothing.
+        After None the owner still has the run, even if the batch had a status.
         """
 
     @abstractmethod
@@ -180,7 +195,7 @@ class Store(ABC):
 
     @abstractmethod
     async def save_file(self, folder: Folder, name: str, media_type: str, data: bytes, key: str) -> int:
-        """Add the file's next version, from 1, and return its number. If a version has this `key`, return that one's."""
+        """Add the file's next version, from 1, and return its number. If one has this `key`, return that one's."""
 
     @abstractmethod
     async def load_file(self, folder: Folder, name: str, version: int | None = None) -> tuple[FileInfo, bytes] | None:

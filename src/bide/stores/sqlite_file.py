@@ -12,15 +12,28 @@ from bide.errors import StoreError
 FORMAT = 1
 APPLICATION_ID = int.from_bytes(b"bide")
 BUSY_SECONDS = 5.0
-# A journal row's id is its run's id in the high 32 bits and its position in the low ones, so it needs no index.
+# A journal or inbox row's id is its run's id in the high 32 bits and its position in the low ones, saving an index.
 TABLES = (
     """CREATE TABLE runs (
-        id INTEGER PRIMARY KEY, run_id TEXT UNIQUE, session_id TEXT NOT NULL, turn INTEGER NOT NULL, user_id TEXT,
-        root TEXT NOT NULL, target TEXT, status TEXT NOT NULL, created REAL NOT NULL, owner INTEGER NOT NULL,
-        stop TEXT, UNIQUE (session_id, turn))""",
-    "CREATE INDEX runs_by_status ON runs (status)",
+        id INTEGER PRIMARY KEY, tenant TEXT NOT NULL, run_id TEXT, session_id TEXT NOT NULL, turn INTEGER NOT NULL,
+        user_id TEXT, root TEXT NOT NULL, target TEXT, status TEXT NOT NULL, created REAL NOT NULL,
+        owner INTEGER NOT NULL, stop TEXT, due REAL, inbox_size INTEGER NOT NULL DEFAULT 0)""",
+    "CREATE UNIQUE INDEX runs_by_id ON runs (tenant, run_id)",
+    "CREATE UNIQUE INDEX runs_by_session ON runs (tenant, session_id, turn)",
+    "CREATE INDEX runs_by_status ON runs (status, tenant)",
+    # Partial, so that a run pays only for what it uses.
+    "CREATE INDEX runs_by_tenant ON runs (tenant) WHERE tenant != ''",
+    "CREATE INDEX runs_by_user ON runs (tenant, user_id) WHERE user_id IS NOT NULL",
+    "CREATE INDEX runs_by_due ON runs (due) WHERE due IS NOT NULL",
     "CREATE TABLE journal (id INTEGER PRIMARY KEY, records BLOB NOT NULL)",
-    "CREATE TABLE shared (holder TEXT, key TEXT, value BLOB NOT NULL, PRIMARY KEY (holder, key)) WITHOUT ROWID",
+    "CREATE TABLE inbox (id INTEGER PRIMARY KEY, message BLOB NOT NULL)",
+    """CREATE TABLE shared (
+        tenant TEXT, holder TEXT, key TEXT, value BLOB NOT NULL, PRIMARY KEY (tenant, holder, key)) WITHOUT ROWID""",
+    """CREATE TABLE files (
+        tenant TEXT NOT NULL, session_id TEXT NOT NULL, user_id TEXT NOT NULL, name TEXT NOT NULL,
+        version INTEGER NOT NULL, key TEXT NOT NULL, media_type TEXT NOT NULL, data BLOB NOT NULL,
+        UNIQUE (tenant, session_id, user_id, name, version))""",
+    "CREATE INDEX files_by_user ON files (tenant, user_id)",
 )
 _creating = threading.Lock()
 
@@ -89,6 +102,19 @@ def _switch_to_wal(connection: sqlite3.Connection) -> None:
 def _create_tables(connection: sqlite3.Connection) -> None:
     for statement in (*TABLES, f"PRAGMA application_id = {APPLICATION_ID}", f"PRAGMA user_version = {FORMAT}"):
         connection.execute(statement)
+
+
+def empty_log(connection: sqlite3.Connection, path: Path) -> None:
+    """Move the write-ahead log into the file and cut it to nothing, since it holds old versions of pages."""
+    deadline = time.monotonic() + BUSY_SECONDS
+    # This waits for readers and writers by itself, but not for another checkpoint.
+    while connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
+        if time.monotonic() > deadline:
+            raise StoreError(
+                f"It is deleted, but its bytes stay in {path} while another program keeps reading that file. "
+                "Delete it again when that program is done."
+            )
+        time.sleep(0.005)
 
 
 def copy(source: Path, destination: Path) -> None:
