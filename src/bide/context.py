@@ -75,6 +75,11 @@ class Context(Generic[D]):
         return self._execution.info.session_id
 
     @property
+    def tenant(self) -> str:
+        """That of `Runner.scoped`, or else empty."""
+        return self._execution.info.tenant
+
+    @property
     def user_id(self) -> str | None:
         return self._execution.info.user_id
 

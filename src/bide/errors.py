@@ -56,6 +56,10 @@ class UnknownInterrupt(BideError):
     """The interrupt was never asked, or is already answered."""
 
 
+class InterruptExpired(BideError):
+    """The approval's time is up, so it counts as rejected."""
+
+
 class InvalidAnswer(BideError):
     """The answer doesn't fit its interrupt. The run is unchanged."""
 

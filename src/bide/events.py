@@ -87,7 +87,7 @@ class RunStart(_Stored, frozen=True, tag="run_start"):
 
 
 class RunEnd(_Stored, frozen=True, tag="run_end"):
-    """The last event, whether the run completed, paused, failed or was cancelled."""
+    """The last event, whether the run completed, paused, failed, or was cancelled or drained."""
 
     type: ClassVar[Literal["run_end"]] = "run_end"
     status: Status
@@ -212,6 +212,13 @@ class Answered(_Stored, frozen=True, tag="answered"):
     by: str | None = None
 
 
+class Received(_Stored, frozen=True, tag="received"):
+    """A message from `Runner.send` has joined the history."""
+
+    type: ClassVar[Literal["received"]] = "received"
+    message: Message
+
+
 class Custom(_Stored, frozen=True, tag="custom"):
     type: ClassVar[Literal["custom"]] = "custom"
     data: Any
@@ -238,6 +245,7 @@ StoredEvent = (
     | Transfer
     | Interrupted
     | Answered
+    | Received
     | Custom
 )
 Event = LiveEvent | StoredEvent

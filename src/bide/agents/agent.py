@@ -123,8 +123,8 @@ class Agent(BaseAgent[T_co]):
             dialogue.last_turn = number == self.max_turns and self.on_max_turns == "answer"
             scope.safe_point("after_tools")
             dialogue.toolbox.forget()
-            turn = await model_step(scope, self.model, dialogue.stack).run(dialogue.ask, TURN)
-            dialogue.take(turn)
+            asking = model_step(scope, self.model, dialogue.stack)
+            dialogue.take(turn := await asking.run(dialogue.ask, TURN), asking.step)
             tool_calls = turn.reply.tool_calls
             if tool_calls and (not dialogue.last_turn or all(call.name == ANSWER_TOOL for call in tool_calls)):
                 scope.safe_point("after_model")

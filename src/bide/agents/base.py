@@ -42,6 +42,7 @@ class BaseAgent(Generic[T_co]):
     global_instruction: Instruction = ""
     _speaks = True  # Its output joins the history, since no model wrote it there.
     _transfers = False  # Its sub-agents may transfer to it and to each other.
+    _can_be_steered = True
     _can_rerun = True  # Within one entry, for middleware.
     _to_parent = _to_peers = False
     middleware: Sequence[Middleware] = ()

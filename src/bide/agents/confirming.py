@@ -20,7 +20,7 @@ from bide.events import LiveEvent
 from bide.interrupts import Approve, Reject
 from bide.messages import Media, ToolCall
 from bide.tools import Tool
-from bide.tools.base import predicate_of
+from bide.tools.base import predicate_of, seconds_of
 from bide.values import PLAIN, decode, describe, encode
 
 _CONFIRM = "?confirm"
@@ -65,7 +65,10 @@ class Confirming:
             if asks or parameters.vary:
                 scope.args = parameters.show(values, scope.args)
         if asks:
-            decision = questions.ask(scope, _CONFIRM, "confirm", self._hint(), lambda: tool.schema, self._accept)
+            ttl = seconds_of(tool.confirm_ttl)
+            decision = questions.ask(
+                scope, _CONFIRM, "confirm", self._hint(), lambda: tool.schema, self._accept, ttl=ttl
+            )
             if isinstance(decision, Reject):
                 raise self._rejected(decision.reason)
             values = decision

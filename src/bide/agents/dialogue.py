@@ -14,6 +14,7 @@ from bide.agents.toolbox import Toolbox
 from bide.agents.transfer import TransferTool
 from bide.agents.visit import Environment
 from bide.context import Context
+from bide.engine.journal import Step
 from bide.engine.scope import Scope
 from bide.errors import InvalidOutput, UsageError
 from bide.messages import Message
@@ -114,10 +115,10 @@ class Dialogue:
             if shown.role == "assistant":
                 self._call_ids.update([call.id for call in shown.tool_calls])
 
-    def take(self, turn: Turn) -> None:
+    def take(self, turn: Turn, step: Step) -> None:
         """Go on from a model call, whether it was just made or is being replayed."""
         reply = turn.reply
-        for message in (*turn.before, reply):
+        for message in (*history.sent_to(step), *turn.before, reply):
             self.add(message)
         self.text = self.text + reply.text if self._paused else reply.text
         self._paused = reply.finish_reason == "pause"
@@ -130,13 +131,15 @@ class Dialogue:
         await scope.execution.commit()
         if self._task.cancelling() > self._cancellations:  # A call held this back to keep its result.
             raise asyncio.CancelledError
+        if scope.execution.inbox_size > scope.execution.journal.received and self._can_hear(scope.step):
+            await scope.execution.receive(scope.step)
         system = self._system if self._system is not None else await self._system_message(scope)
         before = [replace(Message.user(self.note), author=self._agent.name)] if self.note else []
         specs = self._specs
         if self.toolbox.toolsets:
             ctx: Context[Any] = Context(scope, self._visit, read_only=True)
             specs = [*specs, *(await self.toolbox.refresh(ctx, scope.step if scope.replaying else None)).values()]
-        request = self._request(system + self._messages + before, specs)
+        request = self._request(system + self._messages + history.sent_to(scope.step) + before, specs)
 
         def judge(turn: Turn) -> Turn:
             reply = replies.signed(turn.reply, self._agent.name, self._call_ids)
@@ -145,6 +148,10 @@ class Dialogue:
             return Turn(reply, added, self._correction(reply), turn.hidden)
 
         return await asking.ask(scope, self._visit, self._agent.model, request, announcer(scope), judge)
+
+    def _can_hear(self, call: Step) -> bool:
+        """A message is for the session's own conversation, and for a request that is still to be made."""
+        return not (self._paused or call.children) and history.own_conversation(self._visit.scope.step) is None
 
     def _request(self, messages: list[Message], tools: list[Tool]) -> Request:
         settings, prompts, output = self._settings, self._prompts, self._output

@@ -5,7 +5,7 @@ from itertools import chain
 
 from msgspec.structs import replace
 
-from bide.agents.payloads import AGENT_OUTCOME, CALL, CALL_ENTRY, CALL_OUTCOME, ENTRY, NODE_ENTRY, TURN
+from bide.agents.payloads import AGENT_OUTCOME, CALL, CALL_ENTRY, CALL_OUTCOME, ENTRY, MESSAGE, NODE_ENTRY, TURN
 from bide.agents.prompts import Prompts
 from bide.engine.journal import Step
 from bide.messages import Message, Text, ToolCall
@@ -18,6 +18,7 @@ def collect(step: Step, into: list[Message], prompts: Prompts | None = None) -> 
     With `prompts`, a call that was cut off gets a result that says so.
     """
     if step.kind == "model":
+        into += sent_to(step)
         if step.output is not None:
             turn = step.result(TURN)
             into += [*turn.before, turn.reply]
@@ -43,6 +44,11 @@ def collect(step: Step, into: list[Message], prompts: Prompts | None = None) -> 
             if not (len(into) > before and into[-1].role == "assistant" and into[-1].text == text):
                 into.append(Message("assistant", (Text(text),), author=step.name))
     return into
+
+
+def sent_to(step: Step) -> list[Message]:
+    """What `Runner.send` brought to a model call."""
+    return [MESSAGE.load(message) for message in step.received]
 
 
 def _is_apart(step: Step) -> bool:

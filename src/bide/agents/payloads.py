@@ -141,3 +141,4 @@ class CallOutcome(Struct, frozen=True, omit_defaults=True):
 INPUT, ENTRY, AGENT_OUTCOME = StructCodec(Input), StructCodec(Entry), StructCodec(AgentOutcome)
 TURN, CALL, CALL_OUTCOME = StructCodec(Turn), StructCodec(ToolCall), StructCodec(CallOutcome)
 NODE_ENTRY, PACKED, CALL_ENTRY = StructCodec(NodeEntry), StructCodec(Packed), StructCodec(CallEntry)
+MESSAGE = StructCodec(Message)

@@ -28,6 +28,8 @@ class Prompts(NamedTuple):
     reason: str
     edited: str
     not_run: str
+    pending: str
+    expired: str
     interrupted: str
     result_cut: str
     left_out: str
@@ -60,6 +62,8 @@ PROMPTS: dict[str, Prompts] = {
         outcome_rejected="This call was interrupted, and the user rejected running it again.",
         reason=" Reason: {reason}",
         edited="The user edited the arguments, and the call ran with {arguments}. Its result:\n",
+        expired="Nobody approved it in time.",
+        pending="This call is pending: it waits for a person, and has no result yet. Don't call it again.",
         not_run="The conversation was interrupted, so this call was cancelled and not run.",
         interrupted="This call was interrupted before it finished. It may or may not have taken effect.",
         result_cut="\n[This result was cut: these are the first {kept} of its {size} characters.]",
@@ -91,6 +95,8 @@ PROMPTS: dict[str, Prompts] = {
         outcome_rejected="此调用曾被中断，用户拒绝再次执行。",
         reason="原因：{reason}",
         edited="用户修改了参数，实际执行的参数为 {arguments}。结果：\n",
+        expired="未在期限内获得批准。",
+        pending="该调用正在等待人工处理，尚无结果。请勿重复调用。",
         not_run="对话被中断，此调用已取消，未执行。",
         interrupted="此调用在完成前被中断，可能已生效，也可能未生效。",
         result_cut="\n[结果已截断：共 {size} 个字符，以上为前 {kept} 个。]",

@@ -45,7 +45,7 @@ class CallOptions(TypedDict, total=False):
 class Flow(BaseAgent[T_co], Nestable):
     """It can't be changed, and holds no run state. For a durable run, give it to a `Runner`."""
 
-    _output_codec = PLAIN
+    _output_codec, _can_be_steered = PLAIN, False
     _source: AsyncIterable[Any] | None = None  # These two are set on a copy, for one call in memory.
     _outlet = CLOSED
 

@@ -5,10 +5,14 @@ import contextlib
 import secrets
 import threading
 from collections.abc import Callable
+from datetime import UTC, datetime
 from typing import Any, Literal
 
-from bide.engine.journal import Journal
-from bide.engine.records import OUTSIDE, Ended, Record, Stopped, Wrote, assignment
+from msgspec import Raw
+from msgspec.structs import replace
+
+from bide.engine.journal import Journal, Step
+from bide.engine.records import OUTSIDE, Ended, Received, Record, Stopped, Wrote, assignment, now
 from bide.engine.repeats import shortened
 from bide.engine.versions import is_shared
 from bide.errors import BideError, RunLost, StoreError
@@ -17,6 +21,7 @@ from bide.stores.base import Batch, RunInfo, Store
 from bide.values import encode
 
 SafePoint = Literal["after_model", "after_tools"]
+NO_BATCHES = 2**31 - 1  # As `after`, it loads only a run's status and inbox.
 COMMIT_RETRY_DELAYS = (0.1, 0.5)
 
 
@@ -37,16 +42,18 @@ class Execution:
     lost = False  # Nothing more can be written.
     cancelled = False
     branches = 0
+    _finishing = False
 
     def __init__(self, store: Store, info: RunInfo, journal: Journal, position: int) -> None:
         self.store, self.info, self.journal = store, info, journal
         self.owner = secrets.randbits(62) + 1
         self.committed, self.first_new_step = len(journal.records), len(journal.steps)
+        self.inbox_size = len(journal.inbox)  # Each commit brings it up to date.
         self.loop = asyncio.get_running_loop()
         self.stop_at: set[SafePoint] = set()
         self.outside: dict[str, bytes | None] = {}  # Shared keys as the store has them, until each is first used.
         self.abandoned_threads: list[threading.Thread] = []
-        self._position = position
+        self.position = position
         self._unconfirmed: tuple[Batch, int] | None = None
         self._lock = asyncio.Lock()
         self._flusher: asyncio.Task[None] | None = None
@@ -55,7 +62,7 @@ class Execution:
         """Take the run with the records added so far. `write` is the store's `create` or `claim`."""
         batch, end = self._take_batch()
         await write(self.info, self.owner, batch)
-        self._position, self.committed = batch.position + 1, end
+        self.position, self.committed = batch.position + 1, end
 
     def refresh(self, key: str) -> None:
         """Note a shared key's value in the journal before it is used, so that a replay can see it too."""
@@ -72,7 +79,7 @@ class Execution:
         if self.committed == target:
             return
         # Other branches get to share the batch, and a run that never has to wait doesn't starve its event loop.
-        if self.branches or self._position % 64 == 0:
+        if self.branches or self.position % 64 == 0:
             await asyncio.sleep(0)
         async with self._lock:
             await self._commit_until(target)
@@ -84,7 +91,7 @@ class Execution:
         """
         async with self._lock:
             await self._commit_until(len(self.journal.records))
-            batch = Batch(self._position, encode([ended]), shared={key: bytes(ended.output)}, expected={key: old})
+            batch = Batch(self.position, encode([ended]), shared={key: bytes(ended.output)}, expected={key: old})
             if not await self._append(batch):
                 return False
             with self.journal.state.lock:
@@ -98,14 +105,34 @@ class Execution:
         """Commit without waiting for it. Any thread may call this."""
         self.loop.call_soon_threadsafe(self._start_flush)
 
-    async def finish(self, stopped: Stopped) -> None:
-        self.journal.add(stopped)
+    async def receive(self, step: Step) -> None:
+        """Give a step the messages in the run's inbox that no other has taken."""
+        try:
+            inbox = (await self.store.load(self.info.run_id, NO_BATCHES)).inbox
+        except StoreError as error:
+            self.error, self.lost = error, True
+            raise Pause from None
+        self.journal.extend([Received(step.id, now(), Raw(message)) for message in inbox[self.journal.received :]])
+
+    async def finish(self, stopped: Stopped) -> bool:
+        """Returns False, and stays the owner, if the run would complete with messages in its inbox."""
+        self._finishing = True
         if self._flusher:
             await self._flusher
-        await self._flush()
+        with contextlib.suppress(Pause):
+            async with self._lock:
+                if self._unconfirmed:
+                    await self._commit_until(self._unconfirmed[1])
+                batch, end = self._take_batch(stopped)
+                if not await self._append(batch):
+                    self._finishing, self.inbox_size = False, self.journal.received + 1
+                    return False
+                self.journal.add(stopped)
+                self._confirm(end)
+        return True
 
     def _start_flush(self) -> None:
-        if self.journal.stopped is None and (self._flusher is None or self._flusher.done()):
+        if not self._finishing and (self._flusher is None or self._flusher.done()):
             self._flusher = self.loop.create_task(self._flush())
 
     async def _flush(self) -> None:
@@ -121,24 +148,33 @@ class Execution:
             self._unconfirmed = None
             self._confirm(end)
 
-    def _take_batch(self) -> tuple[Batch, int]:
-        state = self.journal.state
+    def _take_batch(self, *last: Stopped) -> tuple[Batch, int]:
+        journal, state = self.journal, self.journal.state
         with state.lock:
-            records: list[Record] = self.journal.records[self.committed :]
+            records: list[Record] = [*journal.records[self.committed :], *last]
             shared = {
                 record.key: state.current(record.key)
                 for record in records
                 if type(record) is Wrote and record.step != OUTSIDE and is_shared(record.key)
             }
-        status = last.status if type(last := records[-1]) is Stopped else None
-        data = shortened(encode(records), self.journal.stored_media)
-        return Batch(self._position, data, status, shared), self.committed + len(records)
+        status = stopped.status if type(stopped := records[-1]) is Stopped else None
+        # A batch that may be refused must not count its media as stored.
+        data = shortened(encode(records), set(journal.stored_media) if last else journal.stored_media)
+        batch = Batch(self.position, data, status, shared)
+        if last and status == "completed":
+            batch = replace(batch, inbox_size=journal.received)
+        elif status == "paused" and (times := [q.asked.expires for q in journal.open_questions() if q.asked.expires]):
+            batch = replace(batch, due=datetime.fromtimestamp(min(times) / 1000, UTC))
+        return batch, self.committed + len(records)
 
     async def _append(self, batch: Batch) -> bool:
         delays = iter(COMMIT_RETRY_DELAYS)
         while not self.lost:
             try:
-                return await self.store.append(self.info, self.owner, batch) is not None
+                if (inbox_size := await self.store.append(self.info, self.owner, batch)) is None:
+                    return False
+                self.inbox_size = inbox_size
+                return True
             except (StoreError, RunLost) as error:
                 if isinstance(error, StoreError) and (delay := next(delays, None)) is not None:
                     await asyncio.sleep(delay)
@@ -147,6 +183,6 @@ class Execution:
         raise Pause
 
     def _confirm(self, end: int) -> None:
-        self._position, self.committed = self._position + 1, end
+        self.position, self.committed = self.position + 1, end
         if self.on_commit:
             self.on_commit()

@@ -1,7 +1,7 @@
 """A run's records, folded into a tree of steps. Live runs and loaded ones go through the same fold."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +23,7 @@ class Step:
     ended_at = marks_at_failure = 0
     attempts = retries = 0
     pinned_args = r.NULL
+    received: tuple[Raw, ...] = ()  # From the inbox.
     in_doubt = False  # Its effect was begun, and nothing says how that went.
     executed = idempotent = False  # Not stored: they are known once its effect has been reached in this process.
     ask_outcome: Callable[[], object] | None = None  # Not stored: set if its effect was cancelled in this process.
@@ -82,6 +83,12 @@ class Question:
     asked: r.Asked
     answer: Raw | None = None
 
+    by: str | None = None
+
+    @property
+    def is_overdue(self) -> bool:
+        return self.answer is None and self.asked.expires is not None and self.asked.expires <= r.now()
+
     @property
     def was_rejected(self) -> bool:
         return self.asked.kind != "input" and self.answer is not None and decode(self.answer)["type"] == "reject"
@@ -91,6 +98,8 @@ class Journal:
     opened: r.Opened
     options = r.NULL
     stopped: r.Stopped | None = None
+    inbox: Sequence[bytes] = ()  # As it was when the run was loaded.
+    received = 0
 
     def __init__(self, records: Iterable[r.Record] = (), state: dict[str, bytes] | None = None) -> None:
         self.records: list[r.Record] = []
@@ -161,9 +170,12 @@ class Journal:
                     step.marks.append(record.key)
                 step.questions[record.key] = self.questions[record.id] = Question(step, record)
             case r.Answered():
-                self.questions[record.id].answer = record.answer
+                self.questions[record.id].answer, self.questions[record.id].by = record.answer, record.by
                 for step in self.questions[record.id].step.lineage():
                     step.waiting = False
+            case r.Received():
+                steps[record.step].received += (record.message,)
+                self.received += 1
             case r.Noted():
                 self.notes[record.key] = record.value
             case r.Opened():

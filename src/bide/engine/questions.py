@@ -30,6 +30,7 @@ def ask(
     schema: Callable[[], dict[str, Any]],
     accept: Callable[[Raw], T],
     digest: str = "",
+    ttl: float | None = None,
 ) -> T:
     """Return what `accept` makes of the answer, or pause. If it raises `ValueError`, the question opens again.
 
@@ -47,7 +48,8 @@ def ask(
     if question is None or refusal is not None:
         id = question.asked.id if question else secrets.token_hex(5)
         shown = Raw(dump_data(info, "The interrupt's info")), Raw(encode(schema())), Raw(encode(scope.args))
-        scope.execution.journal.add(Asked(scope.step.id, now(), key, id, kind, *shown, refusal, digest))
+        expires = question.asked.expires if question else None if ttl is None else now() + round(ttl * 1000)
+        scope.execution.journal.add(Asked(scope.step.id, now(), key, id, kind, *shown, refusal, digest, expires))
     raise scope.pause(Paused.FOR_ANSWER)
 
 

@@ -118,7 +118,7 @@ class Failed(_Record, tag="fail"):
     retried: bool = False
 
 
-class Asked(_Record, tag="ask"):
+class Asked(_Record, tag="ask", omit_defaults=True):
     step: int
     time: int
     key: str
@@ -129,6 +129,7 @@ class Asked(_Record, tag="ask"):
     args: Raw
     error: str | None
     digest: str
+    expires: int | None = None
 
 
 class Answered(_Record, tag="answer"):
@@ -169,14 +170,22 @@ class Emitted(_Record, tag="emit"):
     data: Raw
 
 
+class Received(_Record, tag="receive"):
+    """The next message of the run's inbox, which this step has taken."""
+
+    step: int
+    time: int
+    message: Raw
+
+
 class Noted(_Record, tag="note"):
-    """What an observer keeps with the run."""
+    """What an observer, or the runner, keeps with the run."""
 
     key: str
     value: Raw
 
 
 RunRecord = Opened | Resumed | Stopped | Kept | Noted
-StepRecord = Started | Attempted | Suspended | Ended | Failed | Asked | Answered | Read | Wrote | Emitted
+StepRecord = Started | Attempted | Suspended | Ended | Failed | Asked | Answered | Read | Wrote | Emitted | Received
 Record = RunRecord | StepRecord
 decode_batch = msgspec.json.Decoder(list[Record]).decode

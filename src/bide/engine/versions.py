@@ -19,6 +19,9 @@ class Versions:
         self.lock = threading.RLock()  # Sync tools use the state from their threads.
         self._built: dict[str, tuple[int, bytes | None]] = {}
 
+    def rebase(self, base: dict[str, bytes]) -> None:
+        self.base, self._built = base, {}
+
     def add(self, write: Wrote) -> int:
         writes = self.writes.setdefault(write.key, [])
         writes.append(write)

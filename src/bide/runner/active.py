@@ -3,12 +3,14 @@
 import asyncio
 import contextlib
 import threading
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from bide.engine.tasks import wait_out
 from bide.errors import StoreError
 from bide.functions import in_thread
-from bide.stores import Store
+from bide.runner.recovery import Recovery
+from bide.stores import RunInfo, Store
 
 if TYPE_CHECKING:
     from bide.runner.run import Run
@@ -21,6 +23,7 @@ class _OnLoop:
 
     def __init__(self, store: Store) -> None:
         self.runs: set[Run] = set()
+        self.queued: dict[tuple[str, str], set[Run]] = {}
         self.poll: asyncio.Task[None] | None = None
         self._store = store
         self._schedule()
@@ -36,12 +39,14 @@ class _OnLoop:
     async def _pass_on_requests(self) -> None:
         runs = {run._execution.owner: run for run in self.runs if run._execution}
         with contextlib.suppress(StoreError):  # The runs meet that error at their next commit.
-            for owner, when in (await self._store.stop_requests(runs)).items():
-                runs[owner]._stop(when)
+            for owner, when in (await self._store.stop_requests(runs) if runs else {}).items():
+                runs[owner]._cancel(when)
 
 
 class ActiveRuns:
     def __init__(self, store: Store) -> None:
+        self.draining: tuple[float | None] | None = None  # The timeout, once the runner is drained.
+        self.recovery: Recovery | None = None
         self.threads: list[threading.Thread] = []  # Of sync tools that timed out.
         self._store = store
         self._loops: dict[asyncio.AbstractEventLoop, _OnLoop] = {}
@@ -67,10 +72,30 @@ class ActiveRuns:
         on_loop = self._loops.get(asyncio.get_running_loop())
         return list(on_loop.runs) if on_loop else []
 
-    async def stop_all(self) -> None:
-        while runs := self.here():
+    async def stop_all(self, stop: "Callable[[Run], None]", tenant: str) -> None:
+        """Stop the runs on this event loop, of one tenant or else of all, and wait for them."""
+        while runs := [run for run in self.here() if tenant in ("", run._runner.store.tenant)]:
             for run in runs:
-                run._give_up()
+                stop(run)
             await wait_out([run._launch() for run in runs], forward=False)
+
+    def wake(self, moved: RunInfo) -> None:
+        """The runs that are queued in a session may be next."""
+        on_loop = self._loops.get(asyncio.get_running_loop())
+        for run in on_loop.queued.get((moved.tenant, moved.session_id), ()) if on_loop else ():
+            run._wake()
+
+    @contextlib.contextmanager
+    def queued(self, run: "Run", info: RunInfo) -> Iterator[None]:
+        by_session, key = self._loops[asyncio.get_running_loop()].queued, (info.tenant, info.session_id)
+        by_session.setdefault(key, set()).add(run)
+        try:
+            yield
+        finally:
+            by_session[key].remove(run)
+            if not by_session[key]:
+                del by_session[key]
+
+    async def join_threads(self) -> None:
         while self.threads:
             await in_thread(self.threads.pop().join, abandon=lambda thread: True)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import secrets
 import time
 from collections.abc import AsyncIterator, Mapping
@@ -12,13 +13,14 @@ from msgspec import Raw, Struct
 
 from bide.agents.base import BaseAgent, T_co
 from bide.agents.prompts import PROMPTS, Language
-from bide.engine.execution import Execution, shared_now
+from bide.engine.execution import NO_BATCHES, Execution, shared_now
 from bide.engine.journal import Journal
 from bide.engine.records import Kept, Stopped, now
 from bide.engine.state import initial_writes
 from bide.errors import RunBusy, RunFinished, RunNotFound, SessionBusy, SessionExists, SessionNotFound, UsageError
 from bide.events import FINISHED, Status, StoredEvent
 from bide.messages import Message
+from bide.runner.following import FOLLOW_SECONDS, Follower
 from bide.runner.projection import Projection
 from bide.runner.run import Cancelled, check_when
 from bide.runner.stored import LoadedRun, Past, Result, journal_of, remains_of, result_of
@@ -47,6 +49,7 @@ class Archive(Generic[T_co]):
     """The runs and sessions in a store. A `Runner` is one too, which can also execute them."""
 
     root: BaseAgent | None = None
+    _is_view = _expects_takeover = False
 
     def __init__(self, store: Store | str | None = None, *, language: Language = "en") -> None:
         if language not in PROMPTS:
@@ -66,6 +69,15 @@ class Archive(Generic[T_co]):
         if self._owns_store:
             await self.store.close()
 
+    def scoped(self, tenant: str) -> Self:
+        """One that sees only this tenant's runs, sessions, state and files. It is cheap, and needs no closing."""
+        check_name(tenant, "A tenant")
+        if self.store.tenant not in ("", tenant):
+            raise UsageError(f"This is scoped to the tenant {self.store.tenant!r}, and can reach no other.")
+        view = copy.copy(self)
+        view.store, view._owns_store, view._is_view = self.store.scoped(tenant), False, True
+        return view
+
     async def get(self, run_id: str) -> Result[T_co]:
         run = await self._load(run_id)
         shared = await shared_now(self.store, run.info, run.journal)
@@ -74,7 +86,7 @@ class Archive(Generic[T_co]):
     async def info(self, run_id: str) -> RunInfo:
         """The run as it is listed."""
         check_name(run_id, "run_id")
-        return (await self.store.load(run_id)).info
+        return (await self.store.load(run_id, NO_BATCHES)).info
 
     async def list_runs(
         self,
@@ -89,16 +101,24 @@ class Archive(Generic[T_co]):
             raise UsageError(f"status is one of {', '.join(get_args(Status))}, not {status!r}.")
         return await self.store.list_runs(status=status, session_id=session_id, user_id=user_id, limit=max(limit, 0))
 
-    async def events(self, run_id: str, after: int = 0) -> AsyncIterator[StoredEvent]:
-        """The run's stored events whose `seq` is above `after`."""
-        check_name(run_id, "run_id")
-        run = await self.store.load(run_id)
-        for event in _events_of(run.info, journal_of(run)):
-            if event.seq > after:
-                yield event
+    async def events(self, run_id: str, after: int = 0, follow: bool = False) -> AsyncIterator[StoredEvent]:
+        """The run's stored events whose `seq` is above `after`. With `follow`, also those to come, until it stops."""
+        follower = Follower(self.store, await self.info(run_id))
+        projection = Projection(follower.info, follower.journal)
+        going = ("running", "queued", *(("drained", "crashed") if self._expects_takeover else ()))
+        await follower.fetch()
+        while True:
+            while follower.read():
+                pass
+            for event in projection.until(follower.committed):
+                if event.seq > after:
+                    yield event
+            if not follow or follower.stopped or follower.info.status not in going:
+                return
+            await follower.go_on(0, FOLLOW_SECONDS)
 
     async def cancel(self, run_id: str, when: When = "safe_point", timeout: float | None = 30) -> Cancelled:
-        """As `Run.cancel`, from any process. A paused or crashed run is marked cancelled. It can still be resumed."""
+        """As `Run.cancel`, from any process. One that is not running is marked cancelled. It can still be resumed."""
         check_when(when)
         check_name(run_id, "run_id")
         deadline, timed_out, was_running = time.monotonic() + (timeout or 0), False, False
@@ -109,9 +129,9 @@ class Archive(Generic[T_co]):
                 await asyncio.sleep(0.05)
                 continue
             run = await self.store.load(run_id)
-            if run.info.status in ("paused", "crashed"):
+            if run.info.status in ("paused", "crashed", "queued", "drained"):
                 try:
-                    await self._mark(run, "cancelled")
+                    await self._mark(run.info, len(run.batches), "cancelled")
                 except RunBusy:
                     continue
                 return "cancelled"
@@ -127,12 +147,16 @@ class Archive(Generic[T_co]):
             if run.info.status == "completed":
                 raise RunFinished(f"Run {run_id!r} is completed, so there is nothing to abandon.")
             with contextlib.suppress(RunBusy):  # Somebody has just resumed it.
-                await (self.cancel(run_id) if run.info.status == "running" else self._mark(run, "abandoned"))
+                if run.info.status == "running":
+                    await self.cancel(run_id)
+                else:
+                    await self._mark(run.info, len(run.batches), "abandoned")
 
     async def prune(self, older_than: timedelta = timedelta(0)) -> int:
         """Delete the runs that were completed or abandoned at least that long ago, and return how many.
 
         Their sessions keep their messages and state, except a session that nobody named or continued.
+        Unless this is scoped, it and `prune_sessions` cover all tenants.
         """
         cutoff, pruned = datetime.now(UTC) - older_than, 0
         runs = [
@@ -143,7 +167,7 @@ class Archive(Generic[T_co]):
         ]
         for start in range(0, len(runs), 64):  # Together, so that they share a commit.
             pruned += sum(await asyncio.gather(*(self._prune(run, cutoff) for run in runs[start : start + 64])))
-        return pruned
+        return pruned + sum([await other.prune(older_than) for other in await self._of_other_tenants()])
 
     async def prune_sessions(self, older_than: timedelta = timedelta(0)) -> int:
         """Delete the sessions that have no run left and no turn that recent, and return how many."""
@@ -155,7 +179,7 @@ class Archive(Generic[T_co]):
                 with contextlib.suppress(SessionBusy):  # It has just been continued.
                     await self.store.delete_session(first.session_id, turns=len(turns))
                     deleted += 1
-        return deleted
+        return deleted + sum([await other.prune_sessions(older_than) for other in await self._of_other_tenants()])
 
     async def create_session(
         self, session_id: str | None = None, *, user_id: str | None = None, state: Mapping[str, Any] | None = None
@@ -165,7 +189,14 @@ class Archive(Generic[T_co]):
         check_name(session_id, "session_id")
         if user_id is not None:
             check_name(user_id, "user_id")
-        info = RunInfo(run_id="", session_id=session_id, user_id=user_id, root="", created=datetime.now(UTC))
+        info = RunInfo(
+            run_id="",
+            session_id=session_id,
+            user_id=user_id,
+            root="",
+            created=datetime.now(UTC),
+            tenant=self.store.tenant,
+        )
         execution = Execution(self.store, info, Journal(), 0)
         writes = initial_writes(state or {}, user_id)
         execution.journal.extend([Kept(Raw(b"[]")), *writes, Stopped(now(), "completed")])
@@ -210,6 +241,18 @@ class Archive(Generic[T_co]):
         await self._session_of(session_id, user_id, turns=1)
         await self.store.delete_session(session_id)
 
+    async def delete_user(self, user_id: str) -> None:
+        """Erase the user's sessions, runs, `user:` keys and files. Raises `SessionBusy` if a run is live."""
+        check_name(user_id, "user_id")
+        await self.store.delete_user(user_id)
+
+    async def tenants(self) -> list[str]:
+        """The names that `scoped` has stored sessions under."""
+        return [name for name in await self.store.tenants() if name and self.store.tenant in ("", name)]
+
+    async def _of_other_tenants(self) -> list[Self]:
+        return [] if self.store.tenant else [self.scoped(name) for name in await self.tenants()]
+
     async def _session_of(self, session_id: str, user_id: str | None, turns: int | None = None) -> list[StoredRun]:
         check_name(session_id, "session_id")
         runs = await self.store.load_session(session_id, turns)
@@ -221,10 +264,10 @@ class Archive(Generic[T_co]):
         check_name(run_id, "run_id")
         return await LoadedRun.load(self.store, run_id, self._prompts)
 
-    async def _mark(self, run: StoredRun, status: Status) -> None:
-        """Give a run that nobody owns a new status, unless it has changed since it was read."""
-        execution = Execution(self.store, run.info, Journal(), len(run.batches))
-        execution.journal.add(Stopped(now(), status))
+    async def _mark(self, info: RunInfo, position: int, status: Status, error: str | None = None) -> None:
+        """Give a run that nobody owns a new status, unless it has changed since it had that many batches."""
+        execution = Execution(self.store, info, Journal(), position)
+        execution.journal.add(Stopped(now(), status, error))
         await execution.acquire(self.store.claim)
 
     async def _prune(self, info: RunInfo, cutoff: datetime) -> bool:

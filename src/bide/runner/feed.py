@@ -14,6 +14,7 @@ from bide.engine.execution import Execution
 from bide.errors import UsageError
 from bide.events import Event, NodeDelta, ReasoningDelta, TextDelta, ToolCallDelta, ToolDelta
 from bide.functions import resolved
+from bide.runner.following import Follower
 from bide.runner.projection import Projection
 
 log = logging.getLogger("bide")
@@ -85,13 +86,13 @@ class Broadcast:
 
     def __init__(self) -> None:
         self._feeds: list[weakref.ref[Feed]] = []  # A reader that leaves its loop lets go of its feed.
-        self._execution: Execution | None = None
+        self._execution: Execution | Follower | None = None
         self._projection: Projection | None = None
         self._first_record = 0
         self._closed = False
         self._error: BaseException | None = None
 
-    def attach(self, execution: Execution, first_record: int) -> None:
+    def attach(self, execution: Execution | Follower, first_record: int) -> None:
         self._execution, self._first_record = execution, first_record
         for feed in self._live_feeds():
             self._catch_up(feed)
@@ -108,6 +109,10 @@ class Broadcast:
         self._closed, self._error = True, error
         for feed in self._live_feeds():
             feed.close(error)
+
+    @property
+    def is_read(self) -> bool:
+        return bool(self._live_feeds())
 
     def _live_feeds(self) -> list[Feed]:
         return [feed for reference in self._feeds if (feed := reference())]

@@ -6,7 +6,7 @@ from typing import Any
 
 from bide import events as e
 from bide.agents.live import origin
-from bide.agents.payloads import AGENT_OUTCOME, CALL, CALL_OUTCOME, ENTRY, INPUT, NODE_ENTRY, PACKED, TURN
+from bide.agents.payloads import AGENT_OUTCOME, CALL, CALL_OUTCOME, ENTRY, INPUT, MESSAGE, NODE_ENTRY, PACKED, TURN
 from bide.agents.usage import billed_for, is_request
 from bide.engine import records as r
 from bide.engine.journal import Journal, Question, Step
@@ -17,6 +17,8 @@ from bide.values import decode
 
 
 class Projection:
+    _is_queued = False
+
     def __init__(self, info: RunInfo, journal: Journal) -> None:
         self._info, self._journal = info, journal
         self._read = self._seq = self._time = 0
@@ -56,9 +58,16 @@ class Projection:
                 yield e.Answered(record.id, decode(record.answer), record.by, **self._at(step))
             case r.Emitted():
                 yield e.Custom(decode(record.data), **self._at(steps[record.step]))
+            case r.Received():
+                yield e.Received(MESSAGE.load(record.message), **self._at(steps[record.step]))
+            case r.Stopped(status="queued"):
+                self._is_queued = True  # To a watcher, the stretch goes on when the run is taken up.
             case r.Opened() | r.Resumed():
-                yield e.RunStart(isinstance(record, r.Resumed), **self._at(journal.root))
+                if not self._is_queued:
+                    yield e.RunStart(isinstance(record, r.Resumed), **self._at(journal.root))
+                self._is_queued = False
             case r.Stopped():
+                self._is_queued = False
                 yield e.RunEnd(record.status, record.error, **self._at(journal.root))
 
     def _start(self, step: Step) -> Iterator[e.StoredEvent]:

@@ -2,29 +2,31 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 from collections.abc import AsyncIterator, Callable, Generator, Sequence
 from typing import TYPE_CHECKING, Any, Generic, Literal, get_args
 
-from bide.agents.base import Seat, T_co
+from bide.agents.base import T_co
 from bide.agents.middleware import hook
-from bide.agents.payloads import INPUT, Entry
-from bide.agents.routing import route_of_next_turn
-from bide.agents.visit import PLACE_NOTES, Visit
+from bide.agents.visit import PLACE_NOTES
 from bide.engine import failures
 from bide.engine.execution import Execution, Pause, shared_now
-from bide.engine.records import Stopped, now
-from bide.engine.scope import Scope
+from bide.engine.records import Failed, Record, Stopped, now
+from bide.engine.scope import Paused, Scope
 from bide.engine.tasks import wait_out
-from bide.errors import UsageError
+from bide.errors import BideError, RunBusy, UsageError
 from bide.events import Event, Status
 from bide.functions import resolved
+from bide.runner import entering
 from bide.runner.feed import Broadcast, Listener, call_listener
-from bide.runner.stored import Result, result_of
+from bide.runner.following import FOLLOW_SECONDS, Follower
+from bide.runner.opening import Opening, Takeover, TurnTaken
+from bide.runner.stored import LoadedRun, Result, result_of
 from bide.stores import When
+from bide.stores.base import tightened
 
 if TYPE_CHECKING:
-    from bide.runner.opening import Opening
     from bide.runner.runner import Runner
 
 log = logging.getLogger("bide")
@@ -42,10 +44,16 @@ def _summary(error: Exception) -> str:
     return "\n".join([str(failures.store(error)), *where])
 
 
+def _failure_of(records: list[Record], stopped: Stopped) -> Exception:
+    """The error that failed a run in another process."""
+    last = records[-2]
+    return failures.rebuild(last.failure) if isinstance(last, Failed) and last.step == 0 else BideError(stopped.error)
+
+
 class Run(Generic[T_co]):
     """It starts when it is first awaited or iterated, or by `start`. Leaving an `async for` doesn't stop it."""
 
-    def __init__(self, runner: "Runner", run_id: str, opening: "Opening", listeners: Sequence[Listener]) -> None:
+    def __init__(self, runner: "Runner", run_id: str, opening: Opening, listeners: Sequence[Listener]) -> None:
         self.run_id = run_id
         self._runner, self._opening, self._listeners = runner, opening, listeners
         self._broadcast = Broadcast()
@@ -54,7 +62,10 @@ class Run(Generic[T_co]):
         self._execution: Execution | None = None
         self._opened, self._saved = asyncio.Event(), asyncio.Event()
         self._stops: set[When] = set()
-        self._timed_out = self._given_up = False
+        self._follower: Follower | None = None  # While it is queued, or somebody else executes it.
+        self._timed_out = self._given_up = self._was_opened = self._is_awaited = False
+        self._is_cancelled = False  # Somebody asked for that, which outweighs a drain.
+        self._is_drained = self._is_left = False
         self._result: Result | None = None
         self._error: BaseException | None = None
 
@@ -66,7 +77,7 @@ class Run(Generic[T_co]):
         """Return once the run's start, or its answers, are stored."""
         self._launch()
         await self._opened.wait()
-        if self._execution is None and self._error:
+        if not self._was_opened and self._error:
             raise self._error
         return self
 
@@ -76,6 +87,7 @@ class Run(Generic[T_co]):
     def __aiter__(self) -> AsyncIterator[Event]:
         feed = self._broadcast.feed()
         self._launch()
+        self._wake()
         return feed
 
     async def cancel(self, when: When = "safe_point", timeout: float | None = 30) -> Cancelled:
@@ -86,7 +98,7 @@ class Run(Generic[T_co]):
         check_when(when)
         if self._saved.is_set():
             return "finished"
-        self._stop(when)
+        self._cancel(when)
         self._launch()
         if timeout is not None:
             self._after(timeout, self._time_out)  # The deadline holds even if this caller goes away.
@@ -96,7 +108,8 @@ class Run(Generic[T_co]):
         return "timed_out" if self._timed_out else "cancelled"
 
     async def _wait(self) -> Result:
-        driver = self._launch()
+        driver, self._is_awaited = self._launch(), True
+        self._wake()
         try:
             await asyncio.shield(driver)
         except asyncio.CancelledError:
@@ -110,8 +123,28 @@ class Run(Generic[T_co]):
     def _launch(self) -> "asyncio.Task[None]":
         if self._driver is None:
             self._driver = asyncio.create_task(self._drive(), name=f"bide-run-{self.run_id}")
-            self._runner._active.add(self)
+            self._runner._add(self)
         return self._driver
+
+    def _cancel(self, when: When) -> None:
+        self._is_cancelled = True
+        self._stop(when)
+
+    def _drain(self, timeout: float | None) -> None:
+        """Stop at a safe point, for another process to take over."""
+        self._is_drained = self._is_left = True
+        self._stop("safe_point")
+        if timeout is not None:
+            self._after(timeout, self._time_out)
+
+    def _leave(self) -> None:
+        """The runner is closing. A run that it only follows stays as it is."""
+        self._is_left = True
+        self._give_up()
+
+    def _wake(self) -> None:
+        if self._follower:
+            self._follower.wake()
 
     def _give_up(self) -> None:
         """Stop now, and give listeners only a moment to catch up."""
@@ -132,6 +165,7 @@ class Run(Generic[T_co]):
 
     def _stop(self, when: When) -> None:
         self._stops.add(when)
+        self._wake()
         if execution := self._execution:
             if when != "now":
                 execution.stop_at.update(["after_model", "after_tools"] if when == "safe_point" else [when])
@@ -159,28 +193,98 @@ class Run(Generic[T_co]):
             await self._runner._active.remove(self)
 
     async def _own(self) -> None:
-        execution = await self._opening.prepare()
-        first_record = execution.committed
+        execution, first_record = await self._open(self._opening)
+        if execution.journal.stopped:  # It is queued.
+            with self._runner._active.queued(self, execution.info):
+                taken = await self._follow(execution, first_record)
+            if taken is None:
+                return
+            execution, first_record = taken
         try:
-            await execution.acquire(self._opening.write)
-            execution.outside = await shared_now(execution.store, execution.info, execution.journal)
-            self._execution = execution
+            execution.outside |= await shared_now(execution.store, execution.info, execution.journal)
+            self._execution, self._follower = execution, None
             self._broadcast.attach(execution, first_record)
-            self._opened.set()
+            self._set_opened()
             for when in list(self._stops):
                 self._stop(when)
-            status, error = await self._execute(execution)
-            await execution.finish(Stopped(now(), status, _summary(error) if error else None))
+            while True:
+                status, error = await self._execute(execution)
+                if await execution.finish(Stopped(now(), status, _summary(error) if error else None)):
+                    break
         finally:
             self._runner._active.threads += execution.abandoned_threads
-            if execution.lost or execution.committed < len(execution.journal.records) or not execution.journal.stopped:
+            if execution.lost or not execution.journal.stopped:
                 execution.lost = True
                 await execution.store.release(execution.owner)
+            self._runner._session_moved(execution.info)
             if self._execution and self._runner.middleware:
                 await self._after_run(execution)
         if failure := execution.error or error:
             raise failure
+        status = "cancelled" if status == "drained" else status  # It is so here, though it goes on elsewhere.
         self._result = result_of(execution.info, status, execution.journal, execution.outside, self._runner.root)
+
+    async def _open(self, opening: Opening) -> tuple[Execution, int]:
+        """Store the records that open a stretch. Returns the execution, and how many records came before those."""
+        while True:
+            execution = await opening.prepare()
+            first_record = execution.committed
+            try:
+                await execution.acquire(opening.write)
+                return execution, first_record
+            except TurnTaken:
+                continue
+            except BaseException:
+                await execution.store.release(execution.owner)
+                raise
+
+    def _set_opened(self) -> None:
+        self._was_opened = True
+        self._opened.set()
+
+    async def _follow(self, queued: Execution, first_record: int) -> tuple[Execution, int] | None:
+        """Watch the run until its turn comes, and take it. If somebody else ends the stretch, take its result."""
+        runner, dispatcher = self._runner, self._runner._dispatcher
+        follower = self._follower = Follower(queued.store, queued.info)
+        await follower.fetch()
+        while follower.position < queued.position and follower.read():
+            pass
+        self._broadcast.attach(follower, first_record)
+        async with dispatcher.watch(queued.info, follower.notify) if dispatcher else contextlib.nullcontext():
+            if dispatcher:
+                await dispatcher.dispatch(queued.info)
+            self._set_opened()
+            while not follower.stopped and (self._is_cancelled or not self._is_left):
+                if self._stops:
+                    await self._pass_on_stop(follower)
+                elif not dispatcher and follower.info.status != "running":
+                    with contextlib.suppress(RunBusy):
+                        execution, _ = await self._open(
+                            Takeover(runner, self.run_id, {}, None, self._opening.deps, None)
+                        )
+                        return execution, follower.committed
+                is_wanted = self._is_awaited or self._stops or self._broadcast.is_read
+                if dispatcher and not self._stops:  # Its notices come sooner than a poll, and in order.
+                    await follower.go_on(1, 2 if is_wanted else 30)
+                else:
+                    await follower.go_on(0, FOLLOW_SECONDS if is_wanted else 1)
+        await self._take_result(follower)
+        return None
+
+    async def _pass_on_stop(self, follower: Follower) -> None:
+        store, when = self._runner.store, functools.reduce(tightened, self._stops)
+        if not await store.request_stop(self.run_id, when) and follower.info.status != "running":
+            with contextlib.suppress(RunBusy):
+                await self._runner._mark(follower.info, follower.position, "cancelled")
+
+    async def _take_result(self, follower: Follower) -> None:
+        runner, stopped = self._runner, follower.stopped
+        if stopped and stopped.status == "failed":
+            raise _failure_of(follower.journal.records, stopped)
+        run = await LoadedRun.load(runner.store, self.run_id, runner._prompts, follower.position)
+        shared = await shared_now(runner.store, run.info, run.journal)
+        status = stopped.status if stopped else follower.info.status
+        self._result = result_of(run.info, status, run.journal, shared, runner.root)
 
     async def _after_run(self, execution: Execution) -> None:
         stopped, root = execution.journal.stopped, self._runner.root
@@ -199,8 +303,7 @@ class Run(Generic[T_co]):
 
         async def enter() -> BaseException | None:
             try:
-                entry = Entry(route=route_of_next_turn(root, execution.environment.history))
-                await Visit(None, scope, Seat(root), entry, INPUT.load(execution.journal.opened.input)).run()
+                await entering.enter(scope, root)
             except BaseException as error:
                 return error
             return None
@@ -218,6 +321,8 @@ class Run(Generic[T_co]):
             scope.fail(ending)
             return "failed", ending
         if isinstance(ending, Pause | asyncio.CancelledError):
+            if self._is_drained and not self._is_cancelled:
+                return "paused" if isinstance(ending, Pause) and scope.paused == Paused.FOR_ANSWER else "drained", None
             return "paused" if isinstance(ending, Pause) and not self._stops else "cancelled", None
         if ending:
             raise ending  # Such as SystemExit. The run is left as after a crash.

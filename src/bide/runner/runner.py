@@ -5,27 +5,35 @@ import contextlib
 import contextvars
 import secrets
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypedDict, Unpack
+from typing import Any, Self, TypedDict, Unpack
+
+from msgspec.structs import replace
 
 from bide.agents import middleware as agent_middleware
 from bide.agents.base import BaseAgent, T_co
 from bide.agents.middleware import Middleware, hook
+from bide.agents.payloads import MESSAGE
 from bide.agents.prompts import Language
 from bide.agents.toolbox import toolsets_in
-from bide.errors import UsageError
+from bide.errors import RunBusy, RunNotFound, UsageError
 from bide.functions import resolved
+from bide.messages import Message
 from bide.models import close_connections
 from bide.runner.active import ActiveRuns
 from bide.runner.archive import Archive
 from bide.runner.feed import Listener, checked
-from bide.runner.opening import IfBusy, Resume, Start
+from bide.runner.following import Dispatcher
+from bide.runner.opening import Resume, Start, Takeover
+from bide.runner.recovery import Recovery
 from bide.runner.run import Cancelled, Run
 from bide.runner.settings import RunSettings
 from bide.runner.stored import Result
-from bide.stores import Store, When
+from bide.runner.turns import IfBusy
+from bide.stores import RunInfo, Store, When
 from bide.tools import Toolset
+from bide.values import check_name
 
 _MOST_TRANSFERS = 300  # Each nests one step deeper, and steps nest 400 deep at most.
 
@@ -57,6 +65,10 @@ class Runner(Archive[T_co]):
         middleware: Plugins, which apply to every agent, outside the agent's own middleware.
         listeners: Sync or async functions that get every event of every run.
         deps: What tools get as `ctx.deps`, unless a run brings its own.
+        make_deps: A function, sync or async, from a `RunInfo` to the `deps` of a run that brings none, such as one
+            that is recovered.
+        recover: Take over this root's crashed, drained and queued runs, of all tenants, and fire expiries.
+        remote: Execute nothing here, and hand each run to `bide worker`. It needs PostgreSQL.
         stream: Whether models are asked to stream.
         language: That of bide's own prompts.
         hide_transfers: Leave transfer calls and their results out of what models see.
@@ -74,6 +86,9 @@ class Runner(Archive[T_co]):
         middleware: Sequence[Middleware] = (),
         listeners: Sequence[Listener] = (),
         deps: Any = None,
+        make_deps: Callable[[RunInfo], Any] | None = None,
+        recover: bool = False,
+        remote: bool = False,
         stream: bool = True,
         language: Language = "en",
         hide_transfers: bool = False,
@@ -89,7 +104,16 @@ class Runner(Archive[T_co]):
         self.root, self.listeners, self.deps, self.stream = root, checked(listeners), deps, stream
         self.hide_transfers, self.max_transfers, self.target = hide_transfers, max_transfers, target
         self.middleware = agent_middleware.checked(middleware)
-        self._active = ActiveRuns(self.store)
+        if remote and (recover or deps is not None):
+            raise UsageError(
+                "A remote runner executes nothing, so it takes no deps and leaves recovery to the workers."
+            )
+        if not (make_deps is None or callable(make_deps)):
+            raise UsageError("make_deps must be a function of a RunInfo.")
+        self.make_deps, self.recover, self.remote = make_deps, recover, remote
+        self._expects_takeover = recover or remote
+        self._dispatcher = _dispatcher_for(self.store) if remote else None
+        self._active, self._whole = ActiveRuns(self.store), weakref.ref(self)
         # Weak, because code may build a new agent for each run.
         self._resources = weakref.WeakValueDictionary[int, Middleware | Toolset]()
         self._note_middleware(self.middleware)
@@ -114,7 +138,8 @@ class Runner(Archive[T_co]):
         """A new run on text, content blocks, messages or the root's input type.
 
         Runs with one `session_id` are one conversation with one state. If that session's last run is running, paused
-        or crashed, `if_busy` raises `SessionBusy` or, with `"replace"`, stops and abandons it.
+        or crashed, `if_busy` decides: `"error"` raises `SessionBusy`, `"queue"` waits for it, `"replace"` stops and
+        abandons it, and `"alongside"` waits only until it is paused.
         `settings` override those of every agent or, as a dict, of the named ones. They are stored with the run.
         """
         run_id = secrets.token_hex(8) if run_id is None else run_id
@@ -149,21 +174,95 @@ class Runner(Archive[T_co]):
         """`resume`, for code that isn't async."""
         return self._block_on(self.resume(run_id, answers, **options))
 
+    async def advance(self, run_id: str, *, listeners: Sequence[Listener] = ()) -> Result[T_co] | None:
+        """Go on with a run if it is crashed, drained or next in its queue, or if an approval has expired.
+
+        Otherwise return None, so it is safe to call at any time, from any number of processes.
+        """
+        run = Run[T_co](self, run_id, Takeover(self, run_id, {}, None, None, None), self._with_own(listeners))
+        try:
+            await run.start()
+        except (RunBusy, RunNotFound):
+            return None
+        return await run
+
+    async def send(self, run_id: str, input: Any) -> None:
+        """Store a user message, which the model gets before its next call. Raises `RunFinished` if it is too late."""
+        check_name(run_id, "run_id")
+        if not self.root._can_be_steered:
+            raise UsageError(f"{self.root.name!r} is a graph, which takes input only at its start or at a pause.")
+        given = await self._admitted(input)
+        parts = given if isinstance(given, list | tuple) else [given]
+        message = given if isinstance(given, Message) else Message.user(*parts)
+        if message.role != "user" or message.tool_calls or message.tool_results or not (message.text or message.media):
+            raise UsageError("send takes text, content blocks or one user message, and not an empty one.")
+        await self.store.post(run_id, MESSAGE.dump(replace(message, author=None), "The message"))
+
     async def cancel(self, run_id: str, when: When = "safe_point", timeout: float | None = 30) -> Cancelled:
         for run in self._active.here():
-            if run.run_id == run_id and run._execution and (outcome := await run.cancel(when, timeout)) != "finished":
+            is_it = run.run_id == run_id and run._runner.store.tenant == self.store.tenant and run._execution
+            if is_it and (outcome := await run.cancel(when, timeout)) != "finished":
                 return outcome
         return await super().cancel(run_id, when, timeout)
 
+    async def drain(self, timeout: float | None = 30) -> None:
+        """Stop all runs at a safe point, or after `timeout` at once, for another process to take over.
+
+        From then on this runner recovers nothing, and a run that it is given is stored and left to others too.
+        """
+        if self._is_view:
+            raise UsageError("Drain the runner itself, not one that is scoped to a tenant.")
+        self._active.draining = (timeout,)
+        await self._stop_all(lambda run: run._drain(timeout))
+
+    async def __aenter__(self) -> Self:
+        self._start_recovery()
+        return self
+
     async def close(self) -> None:
-        """Cancel the runs on this event loop now, wait until that is saved, and free threads and connections."""
-        await self._active.stop_all()
+        """Cancel the runs that execute on this event loop now, wait until that is saved, and free what it holds."""
+        await self._stop_all(Run._leave)
+        if self._is_view:
+            return
+        await self._active.join_threads()
         async with contextlib.AsyncExitStack() as closing:
             closing.push_async_callback(super().close)
             closing.push_async_callback(self._close_connections)
             for each in list(self._resources.values()):
                 if isinstance(each, Middleware):
                     closing.push_async_callback(_close, each)
+
+    async def _stop_all(self, stop: Callable[[Run], None]) -> None:
+        recovery = None if self._is_view else self._active.recovery
+        if recovery and recovery.is_here:
+            await recovery.stop()
+        await self._active.stop_all(stop, self.store.tenant)
+        if recovery and recovery.is_here:
+            await recovery.finish()
+
+    def _start_recovery(self) -> None:
+        active = self._active
+        if self.recover and not active.draining and not (active.recovery and active.recovery.is_alive):
+            active.recovery = Recovery(self._whole() or self)
+
+    def _add(self, run: Run) -> None:
+        self._active.add(run)
+        if self._active.draining:
+            run._drain(*self._active.draining)
+        elif self.recover and not isinstance(run._opening, Takeover):
+            self._start_recovery()
+
+    def _session_moved(self, run: RunInfo) -> None:
+        self._active.wake(run)
+        if (recovery := self._active.recovery) and recovery.is_here:
+            recovery.session_moved(run)
+
+    async def _admitted(self, input: Any) -> Any:
+        """What plugins make of an input before it is stored."""
+        for plugin in self.middleware:
+            if (other := await resolved(plugin.before_run(input))) is not None:
+                input = other
+        return input
 
     def _with_own(self, listeners: Sequence[Listener]) -> tuple[Listener, ...]:
         return self.listeners + tuple(each for each in checked(listeners) if each not in self.listeners)
@@ -183,11 +282,18 @@ class Runner(Archive[T_co]):
         """Those on this event loop. They open again when they are needed."""
         async with contextlib.AsyncExitStack() as closing:
             closing.push_async_callback(close_connections)
+            if self._dispatcher:
+                closing.push_async_callback(self._dispatcher.close)
             for each in list(self._resources.values()):
                 if isinstance(each, Toolset):
                     closing.push_async_callback(each.close)
 
     def _block_on(self, run: Run) -> Result:
+        if self.recover:
+            raise UsageError(
+                "A runner that recovers runs needs a lasting event loop. Use `async with`, and await runs."
+            )
+
         async def main() -> Result:
             try:
                 return await run
@@ -206,6 +312,12 @@ class Runner(Archive[T_co]):
                     if run._driver:
                         run._driver.get_loop().call_soon_threadsafe(run._give_up)
                 raise
+
+
+def _dispatcher_for(store: Store) -> Dispatcher:
+    from bide.worker import dispatcher_for
+
+    return dispatcher_for(store)
 
 
 async def _close(middleware: Middleware) -> None:

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from itertools import chain
 from typing import Any, Generic
 
 import msgspec
@@ -10,11 +12,11 @@ from msgspec import Raw, Struct
 from bide.agents import conversation, history
 from bide.agents.base import BaseAgent, Seat, T_co
 from bide.agents.live import path_of
-from bide.agents.payloads import AGENT_OUTCOME, CALL, INPUT
+from bide.agents.payloads import AGENT_OUTCOME, CALL, INPUT, MESSAGE
 from bide.agents.prompts import Prompts
 from bide.agents.usage import Ledger
 from bide.engine.journal import Journal, Question
-from bide.engine.records import NULL, Ended, Failed, Failure, Kept, Record, Wrote
+from bide.engine.records import NULL, OUTSIDE, Ended, Failed, Failure, Kept, Noted, Record, Wrote
 from bide.engine.repeats import shortened
 from bide.engine.versions import Versions, is_shared
 from bide.errors import ContextOverflow, StoreError, UnsupportedContent
@@ -24,6 +26,9 @@ from bide.messages import Message, Usage
 from bide.stores import RunInfo, Store, StoredRun
 from bide.values import decode, encode
 
+SEEN = "bide.seen"
+"""A run that starts alongside paused ones notes how many batches each of their turns had. A replay sees just those."""
+_decode_seen = msgspec.json.Decoder(dict[int, int]).decode
 _decode_messages = msgspec.json.Decoder(list[Message]).decode
 
 
@@ -44,19 +49,24 @@ class Result(Struct, Generic[T_co], frozen=True, kw_only=True):
     error: str | None = None
 
 
-def journal_of(run: StoredRun, state: dict[str, bytes] | None = None) -> Journal:
+def journal_of(run: StoredRun) -> Journal:
     try:
-        return Journal.load(run.batches, state)
+        journal = Journal.load(run.batches)
     except (msgspec.DecodeError, LookupError) as error:
         raise StoreError(
             f"The journal of run {run.info.run_id!r} is corrupt ({error}). Restore the store from a backup."
         ) from None
+    journal.inbox = run.inbox
+    return journal
 
 
 def messages_of(journal: Journal, prompts: Prompts | None = None) -> list[Message]:
     if isinstance(first := journal.records[0], Kept):
         return _decode_messages(first.messages)
     messages = history.collect(journal.root, list(INPUT.load(journal.opened.input).as_messages()), prompts)
+    messages += history.sent_to(journal.root)
+    if journal.stopped and journal.stopped.status == "abandoned":
+        messages += map(MESSAGE.load, journal.inbox[journal.received :])
     if prompts and (refusal := _last_refusal(journal)):
         return conversation.without_unsendable(messages, prompts, too_long=refusal.is_a(ContextOverflow))
     return messages
@@ -78,12 +88,13 @@ def session_writes(journal: Journal) -> Iterable[Wrote]:
     """The writes that last as long as the session, and no longer."""
     for key, writes in journal.state.writes.items():
         if not is_shared(key) and not key.startswith("temp:"):
-            yield from writes
+            yield from (write for write in writes if write.step != OUTSIDE)
 
 
 def remains_of(journal: Journal, prompts: Prompts) -> bytes:
     """What takes the place of a pruned run."""
     records: list[Record] = [Kept(Raw(encode(messages_of(journal, prompts))))]
+    records += [Noted(SEEN, journal.notes[SEEN])] if SEEN in journal.notes else []
     by_key: dict[str, list[Wrote]] = {}
     for write in session_writes(journal):
         if write.change != "append":
@@ -101,12 +112,29 @@ class Past:
 
     @classmethod
     def of(cls, journals: Iterable[Journal], prompts: Prompts) -> "Past":
-        messages, versions = list[Message](), Versions({})
+        """`journals` are by turn, from the first."""
+        messages, turns = list[Message](), list[list[Wrote]]()
         for journal in journals:
-            messages += messages_of(journal, prompts)
-            for write in session_writes(journal):
-                versions.add(write)
+            if isinstance(journal.records[0], Kept) or (journal.stopped and journal.stopped.status in FINISHED):
+                messages += messages_of(journal, prompts)
+            else:
+                messages += conversation.paired(messages_of(journal), prompts._replace(not_run=prompts.pending))
+            turns.append(list(session_writes(journal)))
+            if seen := _seen_by(journal):  # Runs that overlapped wrote in the order of time, not of their turns.
+                first = min(seen)
+                together = sorted(chain.from_iterable(turns[first:]), key=lambda write: write.time)
+                turns[first:] = [together, *([] for _ in turns[first + 1 :])]
+        versions, lists = Versions({}), set[str]()
+        for write in chain.from_iterable(turns):
+            if write.change == "append" and write.key not in lists:  # A run beside this one had replaced the list.
+                write = msgspec.structs.replace(write, change="set")
+            (lists.add if memoryview(write.value)[0] == ord("[") else lists.discard)(write.key)
+            versions.add(write)
         return cls(messages, versions.snapshot())
+
+
+def _seen_by(journal: Journal) -> dict[int, int]:
+    return _decode_seen(journal.notes[SEEN]) if SEEN in journal.notes else {}
 
 
 @dataclass(slots=True)
@@ -117,11 +145,25 @@ class LoadedRun:
     past: Past
 
     @classmethod
-    async def load(cls, store: Store, run_id: str, prompts: Prompts) -> "LoadedRun":
+    async def load(cls, store: Store, run_id: str, prompts: Prompts, batches: int | None = None) -> "LoadedRun":
+        """With `batches`, as it was when it had that many."""
         run = await store.load(run_id)
         earlier = await store.load_session(run.info.session_id, run.info.turn) if run.info.turn else []
-        past = Past.of(map(journal_of, earlier), prompts)
-        return cls(run.info, journal_of(run, past.state), len(run.batches), past)
+        position = len(run.batches) if batches is None else batches
+        return cls.of(run.info, journal_of(_first(run, position)), position, earlier, prompts)
+
+    @classmethod
+    def of(
+        cls, info: RunInfo, journal: Journal, position: int, earlier: list[StoredRun], prompts: Prompts
+    ) -> "LoadedRun":
+        seen = _seen_by(journal)
+        past = Past.of((journal_of(_first(run, seen.get(turn))) for turn, run in enumerate(earlier)), prompts)
+        journal.state.rebase(past.state)
+        return cls(info, journal, position, past)
+
+
+def _first(run: StoredRun, batches: int | None) -> StoredRun:
+    return run if batches is None else msgspec.structs.replace(run, batches=run.batches[:batches])
 
 
 def result_of(
@@ -135,7 +177,10 @@ def result_of(
     }
     output = None
     if status == "completed":
-        outcome = journal.steps[1].result(AGENT_OUTCOME)
+        first, *follow_ups = journal.root.children.values()
+        outcome = first.result(AGENT_OUTCOME)
+        for step in follow_ups:  # The agent whose answer it was has answered a late message too.
+            outcome = step.result(AGENT_OUTCOME) if outcome.source == step.name else outcome
         typed = root is not None and root.name == info.root
         output = (Seat(root).codec_of(outcome.source).load if root and typed else decode)(outcome.output)
     return Result(
@@ -161,6 +206,7 @@ def interrupt_of(question: Question) -> Interrupt:
         path=path_of(step),
         address=step.address,
         answer_schema=decode(asked.schema),
+        expires_at=None if asked.expires is None else datetime.fromtimestamp(asked.expires / 1000, UTC),
         tool=call.name if call else None,
         args=None if asked.args == NULL else decode(asked.args),
         call_id=call.id if call else None,

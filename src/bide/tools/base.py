@@ -4,6 +4,7 @@ import copy
 import inspect
 import re
 from collections.abc import Awaitable, Callable, Sequence
+from datetime import timedelta
 from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
 
 from bide.context import Context
@@ -18,6 +19,7 @@ Confirm = bool | Callable[..., bool | Awaitable[bool]]
 
 class ToolOptions(TypedDict, total=False):
     confirm: Confirm
+    confirm_ttl: float | timedelta | None
     idempotent: bool
     return_directly: bool
     timeout: float | None
@@ -37,6 +39,7 @@ class Tool:
         schema: Inferred from `run`, unless it is set to a JSON Schema.
         confirm: Whether a person must approve a call first. It may be a predicate of the validated arguments as a
             dict and, if it takes one, a read-only context.
+        confirm_ttl: How long an approval may take, in seconds or as a timedelta. After that it counts as rejected.
         idempotent: Whether a call that was cut off may simply run again.
         return_directly: Whether its result is the agent's answer.
         timeout: Seconds. A call that takes longer has an unknown outcome, or fails if it is `idempotent`.
@@ -50,6 +53,7 @@ class Tool:
     description: str = ""
     schema: dict[str, Any]
     confirm: Confirm = False
+    confirm_ttl: float | timedelta | None = None
     idempotent: bool = False
     return_directly: bool = False
     timeout: float | None = None
@@ -109,6 +113,8 @@ def _check_options(tool: Tool) -> None:
         raise UsageError(f"Tool name {tool.name!r} must be 1 to 64 of A-Z, a-z, 0-9, _ and -. Pass name=.")
     if not (tool.timeout is None or (isinstance(tool.timeout, int | float) and tool.timeout > 0)):
         raise UsageError(f"The timeout of tool {tool.name!r} must be a number of seconds above 0, or None.")
+    if not ((ttl := seconds_of(tool.confirm_ttl)) is None or (isinstance(ttl, int | float) and 0 < ttl < 1e11)):
+        raise UsageError(f"The confirm_ttl of tool {tool.name!r} must be seconds above 0, a timedelta, or None.")
     if not (isinstance(tool.idempotent, bool) and isinstance(tool.return_directly, bool)):
         raise UsageError(f"idempotent and return_directly of tool {tool.name!r} must be True or False.")
     if tool.replayed and tool.timeout:
@@ -116,6 +122,10 @@ def _check_options(tool: Tool) -> None:
             f"Tool {tool.name!r} is replayed, so it can't have a timeout. Give one to the tools inside it."
         )
     predicate_of(tool)
+
+
+def seconds_of(duration: float | timedelta | None) -> float | None:
+    return duration.total_seconds() if isinstance(duration, timedelta) else duration
 
 
 def predicate_of(tool: Tool) -> Callable[[dict[str, Any], Context[Any]], bool | Awaitable[bool]]:
