@@ -3,6 +3,7 @@
 import asyncio
 import threading
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -78,6 +79,36 @@ async def test_a_retry_keeps_the_key_and_repeats_no_step_or_state_write(store: S
 
     assert (await job.resume()).state == {"count": 2, "log": ["in step", "again"], "updated": 1}
     assert (calls.count("step"), calls.count("stumble"), len(keys)) == (1, 4, 1)
+
+
+@pytest.mark.parametrize("rival_writes", ["during an attempt", "between attempts"])
+@pytest.mark.parametrize("resumed", [False, True])
+async def test_attempts_that_each_get_further_neither_double_their_appends_nor_lose_those_of_others(
+    store: Store, rival_writes: str, resumed: bool
+) -> None:
+    tries, go, written = [], asyncio.Event(), asyncio.Event()
+
+    async def node(value: str, ctx: Context) -> None:
+        tries.append(log := ctx.state["log"])
+        if rival_writes == "during an attempt" or len(tries) > 1:
+            go.set()
+            await written.wait()
+        for count, letter in enumerate("abcd", 1):
+            log.append(letter)
+            if count == len(tries) < 4:
+                raise OSError
+
+    async def rival(value: str, ctx: Context) -> None:
+        await go.wait()
+        await ctx.update("log", lambda log: [*log, "rival"])
+        written.set()
+
+    job = Job(beside("flow", node=(node, {"retries": attempts(2 if resumed else 4)}), rival=rival), store)
+    with suppress(OSError):
+        await job.run("in", state={"log": []})
+    result = await (job.resume() if resumed else job.get())
+
+    assert sorted(result.state["log"]) == ["a", "b", "c", "d", "rival"]
 
 
 async def test_a_retried_subgraph_or_agent_goes_on_where_it_failed(store: Store) -> None:

@@ -3,7 +3,7 @@
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping, MutableMapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
@@ -165,14 +165,26 @@ class State(MutableMapping[str, Any]):
                 self._writes[place] += 1
                 return seen.version if seen and versions.value(key, version) != raw else version
             # A new attempt took another course than the one that was cut off. What it writes counts.
-            self._journal.reads.get(scope.step.id, {}).pop(place, None)
-            seen = None if version == versions.latest(key) else seen
+            self._reads[place] = max(self._reads[place], len(self._journal.reads.get(scope.step.id, {}).get(place, [])))
+            seen = seen and self._with_writes(seen, [each for each, _ in recorded[self._writes[place] :]], raw)
         current = versions.current(key)
         merged = self._reconcile(seen, raw, current, in_place) if seen and seen.raw != current else raw
         self.record_reads()
         self._journal.add(Wrote(scope.step.id, now(), key, *_difference(current, merged), scope.position, checksum))
         self._writes[place] = len(self._journal.writes[scope.step.id][place])
         return seen.version if seen and merged != raw else versions.latest(key)
+
+    def _with_writes(self, seen: _Copy, earlier: list[int], ours: bytes | None) -> _Copy:
+        """What was read, as earlier attempts changed it, so that only the rest of the new change is merged in."""
+        key, versions, base = seen.key, self._versions, _load(seen.raw)
+        try:
+            for version in earlier:
+                before, after = _load(versions.value(key, version - 1)), _load(versions.value(key, version))
+                base = merge(before, after, base, ours_win=False)
+            merge(base, _load(ours), _load(versions.current(key)), ours_win=False)
+        except Unmergeable:
+            return seen
+        return replace(seen, raw=None if base is ABSENT else encode(base))
 
     def _reconcile(self, seen: _Copy, ours: bytes | None, theirs: bytes | None, in_place: bool) -> bytes | None:
         """The key changed after this step read it. Keep both changes if they fit together."""
