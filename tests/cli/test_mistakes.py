@@ -11,7 +11,7 @@ import pytest
 from bide.stores import sqlite_file
 from tests.cli.support import finish
 
-COMMANDS = ["abandon", "backup", "cancel", "chat", "demo", "prune", "resume", "run", "runs", "schema", "show"]
+COMMANDS = ["abandon", "backup", "cancel", "chat", "demo", "mcp", "prune", "resume", "run", "runs", "schema", "show"]
 
 
 def test_every_command_has_help_with_an_example(bide):
