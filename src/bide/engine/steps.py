@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import weakref
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
@@ -21,6 +22,7 @@ from bide.functions import annotation_of, in_thread, is_async, resolved
 from bide.values import PLAIN, Codec, check_name, codec_for, decode, digest
 
 T = TypeVar("T")
+_update_locks = weakref.WeakValueDictionary[tuple[object, ...], asyncio.Lock]()
 
 
 def own_line(scope: Scope, awaited: bool) -> Scope:
@@ -202,7 +204,6 @@ def update(parent: Scope, key: str, fn: Callable[[Any], Any], default: Any) -> A
         return value
 
     async def in_store(scope: Scope) -> Any:
-        await execution.commit()
         initial, backoff = PLAIN.dump(default, "The default"), 0.002
         while True:
             old = (await execution.store.shared_state(execution.info.user_id)).get(key)
@@ -211,6 +212,13 @@ def update(parent: Scope, key: str, fn: Callable[[Any], Any], default: Any) -> A
                 return decode(new)
             await asyncio.sleep(random.uniform(0, backoff := min(backoff * 2, 0.5)))
 
+    async def in_turn(scope: Scope) -> Any:
+        """Runs of one process that all raced for a key would take quadratic time."""
+        await execution.commit()
+        owner = execution.info.user_id if key.startswith("user:") else None
+        async with _update_locks.setdefault((execution.loop, id(execution.store), owner, key), asyncio.Lock()):
+            return await in_store(scope)
+
     shared = is_shared(key)
     scope = parent.child("swap" if shared else "update", key, ordered=True)
-    return committed(scope, lambda: scope.run(in_store if shared else in_run, PLAIN))
+    return committed(scope, lambda: scope.run(in_turn if shared else in_run, PLAIN))
