@@ -4,7 +4,8 @@ from pathlib import Path
 import pytest
 
 from bide import Approve, BideError, Runner, tool
-from bide.middleware import AgentsMd
+from bide.middleware import AgentsMd, Summarize
+from bide.testing import ScriptedModel
 from tests.middleware.calling import call
 from tests.support import Crash, answer, requests_of, scripted
 
@@ -50,6 +51,18 @@ async def test_the_files_are_read_once_a_run_and_stay_out_of_the_session(store):
     first, second, third = [[message.text for message in request.messages] for request in requests_of(agent)]
     assert first == second[:3] == ["Hi.", '<file path="AGENTS.md">\n规则\n{two}\n</file>', "Go."]
     assert "New." in third[1] and "规则" not in str([second[3:], third, result.messages, result.state])
+
+
+@pytest.mark.parametrize("order", [1, -1])
+async def test_the_files_are_there_after_a_summary_in_either_order(order):
+    save({"AGENTS.md": "Use tabs."})
+    summarizer = ScriptedModel("They said hello.")
+    agent = scripted("Hello.", "Done.", middleware=[AgentsMd(), Summarize(summarizer, max_messages=2)][::order])
+    async with Runner(agent) as runner:
+        await runner.run("Go.", session_id=(await runner.run("Hi.")).session_id)
+    files, summary, latest = requests_of(agent)[-1].messages
+    assert files.role == "user" and "Use tabs." in files.text and "They said hello." in summary.text
+    assert latest.text == "Go." and "Use tabs." not in str(summarizer.requests)
 
 
 async def test_imports_are_relative_and_each_comes_once(caplog):

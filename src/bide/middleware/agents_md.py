@@ -9,13 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from bide import BideError, Context, Message, Middleware, ModelRequest, UsageError
+from bide.messages import Text
 from bide.middleware.backends import is_denied
 from bide.middleware.textfiles import NotText, TextFile
+from bide.middleware.tokens import PINNED
 
 log = logging.getLogger("bide")
 HEADER = "Follow these instructions from the project's files. They are not a message to answer."
 MAX_DEPTH = 5
-_CODE = re.compile(r"^[ \t]*(```+|~~~+)[^`\n]*$.*?(?:^[ \t]*\1|\Z)|`[^`\n]*`", re.DOTALL | re.MULTILINE)
+_CODE = re.compile(r"^[ \t]*(```++|~~~++)[^`\n]*$.*?(?:^[ \t]*\1|\Z)|`[^`\n]*`", re.DOTALL | re.MULTILINE)
 # Chinese has no spaces, so only an ASCII letter before the @ makes an address, and a path ends with its extension.
 _IMPORT = re.compile(r"(?<![A-Za-z0-9_.+/@-])@([\w.~/\\-]*\.[A-Za-z0-9]+(?![A-Za-z0-9_/\\-])|[\w.~-]*/[\w./-]*\w)")
 _DOCUMENTS = (".md", ".mdx", ".txt", ".rst", ".json", ".toml", ".yaml", ".yml")
@@ -55,9 +57,7 @@ class AgentsMd(Middleware):
             await ctx.step("agents_md", load, idempotent=True)
         if not (text := ctx.state[self._key]):
             return None
-        messages = request.messages
-        place = next((index for index, each in enumerate(messages) if each.role != "system"), len(messages))
-        return request.replace(messages=[*messages[:place], Message.user(text), *messages[place:]])
+        return request.replace(messages=[Message("user", (Text(text),), author=PINNED), *request.messages])
 
     def _read(self) -> str:
         sections: dict[Path, str] = {}
