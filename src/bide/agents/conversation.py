@@ -2,11 +2,12 @@
 
 import secrets
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from msgspec.structs import replace
 
 from bide.agents.prompts import Prompts
+from bide.errors import UsageError
 from bide.messages import Message, ServerToolCall, Text, ToolCall, ToolResult
 from bide.values import encode
 
@@ -60,6 +61,38 @@ def paired(messages: Iterable[Message], prompts: Prompts) -> list[Message]:
                 [stand_in] = ordered[place].tool_results
                 ordered[place] = replace(ordered[place], content=(replace(result, call_id=stand_in.call_id),))
     return ordered
+
+
+def made_valid(messages: list[Message], prompts: Prompts) -> list[Message]:
+    """A history that middleware has cut or rewritten, as every provider takes it."""
+    if not all(isinstance(message, Message) for message in messages):
+        raise UsageError("A request's messages must be of type Message.")
+    calls: list[str] = []
+    answered: set[str] = set()
+    for message in messages:
+        if message.role == "tool":
+            if calls and calls[0] in answered:
+                break
+            answered.update(calls[:1])
+            if not calls or [result.call_id for result in message.tool_results] != [calls.pop(0)]:
+                calls = [""]
+                break
+        elif calls or not all(calls := [call.id for call in message.tool_calls]):
+            break
+    if calls:
+        messages = paired(with_call_ids(messages), prompts)
+    first = next((index for index, message in enumerate(messages) if message.role != "system"), len(messages))
+    if first == len(messages) or messages[first].role != "user":
+        messages = [*messages[:first], Message.user(prompts.go_on), *messages[first:]]
+    return messages
+
+
+def rewritten(messages: list[Message], old: Sequence[Message], new: Sequence[Message]) -> list[Message]:
+    """The history with the last occurrence of an input replaced."""
+    for start in reversed(range(len(messages) - len(old) + 1)) if old else ():
+        if messages[start : start + len(old)] == list(old):
+            return [*messages[:start], *new, *messages[start + len(old) :]]
+    return [*messages, *new]
 
 
 def without_calls(messages: Iterable[Message], *tools: str) -> list[Message]:
@@ -138,4 +171,4 @@ def as_context(message: Message, prompts: Prompts) -> Message | None:
             arguments = encode(block.arguments).decode()
             lines.append(prompts.called.format(author=author, tool=block.name, arguments=arguments))
     media = [replace(each, provider="", opaque=None) for each in message.media]
-    return Message.user("\n".join(lines), *media) if lines else None
+    return replace(Message.user("\n".join(lines), *media), author=author) if lines else None

@@ -5,7 +5,7 @@ from itertools import chain
 
 from msgspec.structs import replace
 
-from bide.agents.payloads import AGENT_OUTCOME, CALL, CALL_OUTCOME, ENTRY, NODE_ENTRY, TURN
+from bide.agents.payloads import AGENT_OUTCOME, CALL, CALL_ENTRY, CALL_OUTCOME, ENTRY, NODE_ENTRY, TURN
 from bide.agents.prompts import Prompts
 from bide.engine.journal import Step
 from bide.messages import Message, Text, ToolCall
@@ -26,13 +26,13 @@ def collect(step: Step, into: list[Message], prompts: Prompts | None = None) -> 
         call, author = CALL.load(step.started.input), step.parent.name
         if step.output is not None:
             into.append(step.result(CALL_OUTCOME).as_message(call, author))
-        elif prompts and (step.attempts or step.children):
+        elif prompts and _has_begun(step):
             into.append(Message.tool(call, prompts.interrupted, is_error=True, author=author))
-    elif step.kind == "node":
+    elif step.kind in ("node", "call"):
         for child in step.children.values():
             if child.kind == "node" or (child.kind == "agent" and ENTRY.load(child.started.input).with_history):
                 collect(child, into, prompts)
-    else:
+    elif not _is_apart(step):
         into += _own_input(step)
         before = len(into)
         for child in step.children.values():
@@ -43,6 +43,16 @@ def collect(step: Step, into: list[Message], prompts: Prompts | None = None) -> 
             if not (len(into) > before and into[-1].role == "assistant" and into[-1].text == text):
                 into.append(Message("assistant", (Text(text),), author=step.name))
     return into
+
+
+def _is_apart(step: Step) -> bool:
+    return step.kind == "agent" and bool(ENTRY.load(step.started.input).apart)
+
+
+def _has_begun(call: Step) -> bool:
+    if CALL_ENTRY.load(call.started.input).wrapped:
+        return any(_has_begun(inner) for inner in call.children.values() if inner.kind == "call")
+    return bool(call.attempts or call.children)
 
 
 def visible_to(agent: Step, before_run: Sequence[Message], prompts: Prompts, latest: bool = False) -> list[Message]:
@@ -77,13 +87,33 @@ def _is_item(step: Step) -> bool:
 
 
 def _last_set_apart(lineage: list[Step]) -> int:
-    """The place of the last agent that a tool or node gave an input and no history, or -1."""
+    """The place of the last agent that was given an input and no history, or -1."""
     apart, enclosed = -1, False
     for index, step in enumerate(lineage):
-        if enclosed and step.kind == "agent" and (entry := ENTRY.load(step.started.input)).input:
-            apart = apart if entry.with_history else index
-        enclosed = step.kind in ("tool", "node") or (enclosed and step.kind != "agent")
+        if step.kind == "agent" and (entry := ENTRY.load(step.started.input)).input:
+            apart = index if entry.apart or (enclosed and not entry.with_history) else apart
+        enclosed = step.kind in ("tool", "node", "model") or (enclosed and step.kind != "agent")
     return apart
+
+
+def own_conversation(agent: Step) -> Step | None:
+    """The agent, this one or one around it, with which the conversation leaves the session's own."""
+    for step in reversed(agent.lineage()):
+        assert step.parent
+        if _is_apart(step):
+            return step
+        if step.kind == "agent":
+            agent = step
+        elif not (_is_single_node(step) and ENTRY.load(agent.started.input).with_history):
+            return agent
+        before = step.parent.children.get(f"{step.name}:{step.started.count - 1}")
+        if before and (before.ended_before is None or before.ended_before > step.id):  # It runs twice at once.
+            return agent
+    return None
+
+
+def _is_single_node(step: Step) -> bool:
+    return step.kind == "node" and NODE_ENTRY.load(step.started.input).item is None
 
 
 def _speaks_to(agent: Step, message: Message) -> bool:

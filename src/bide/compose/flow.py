@@ -161,6 +161,9 @@ class Flow(BaseAgent[T_co], Nestable):
             return True
         return False
 
+    def _input_value(self, input: Input) -> Any:
+        return self._packer.unpack(self._load_input(input))
+
     def _load_input(self, input: Input) -> Packed:
         """One message comes bare, unless it was given to this graph in a list. Text is a message if it has to be."""
         messages = input.messages

@@ -1,7 +1,7 @@
 """A run's records, folded into a tree of steps. Live runs and loaded ones go through the same fold."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,7 +24,8 @@ class Step:
     attempts = retries = 0
     pinned_args = r.NULL
     in_doubt = False  # Its effect was begun, and nothing says how that went.
-    idempotent = False  # Not stored: it is known once the step has executed in this process.
+    executed = idempotent = False  # Not stored: they are known once its effect has been reached in this process.
+    ask_outcome: Callable[[], object] | None = None  # Not stored: set if its effect was cancelled in this process.
     waiting = False
     optional = False  # It ran in reaction to an error that has since been taken back.
 
@@ -60,6 +61,12 @@ class Step:
                 yield from [child] if child.in_doubt and (child.is_asking or not child.idempotent) else []
                 yield from child.doubts_below()
 
+    def outermost_doubts(self) -> "list[Step]":
+        """Itself if only a person can settle it, and else the first such step on each way down."""
+        if self.in_doubt and (self.is_asking or not self.idempotent):
+            return [self]
+        return [doubt for child in self.children.values() if not child.finished for doubt in child.outermost_doubts()]
+
     @property
     def is_asking(self) -> bool:
         return any(question.answer is None for question in self.questions.values())
@@ -94,6 +101,7 @@ class Journal:
         # By step, then by (at, key): the versions it read, and the (version, checksum) of what it wrote.
         self.reads: dict[int, dict[tuple[int, str], list[int]]] = {}
         self.writes: dict[int, dict[tuple[int, str], list[tuple[int, int]]]] = {}
+        self.notes: dict[str, Raw] = {}
         self.stored_media: set[bytes] = set()
         self._before_failure: dict[str, int] = {}
         self.extend(records)
@@ -123,7 +131,8 @@ class Journal:
                 parent.marks.append(step.key)
             case r.Ended():
                 step = steps[record.step]
-                step.output, step.ended_before, step.ended_at = record.output, len(steps), len(self.records)
+                step.output = steps[record.same_as].output if record.same_as else record.output
+                step.ended_before, step.ended_at = len(steps), len(self.records)
             case r.Attempted():
                 step = steps[record.step]
                 step.attempts += 1
@@ -155,6 +164,8 @@ class Journal:
                 self.questions[record.id].answer = record.answer
                 for step in self.questions[record.id].step.lineage():
                     step.waiting = False
+            case r.Noted():
+                self.notes[record.key] = record.value
             case r.Opened():
                 self.opened, self.options = record, record.options
             case r.Resumed():

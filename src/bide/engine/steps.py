@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import weakref
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
@@ -21,6 +22,7 @@ from bide.functions import annotation_of, in_thread, is_async, resolved
 from bide.values import PLAIN, Codec, check_name, codec_for, decode, digest
 
 T = TypeVar("T")
+_update_locks = weakref.WeakValueDictionary[tuple[object, ...], asyncio.Lock]()
 
 
 def own_line(scope: Scope, awaited: bool) -> Scope:
@@ -41,22 +43,27 @@ def own_line(scope: Scope, awaited: bool) -> Scope:
     return scope
 
 
-async def committed(scope: Scope, run: Callable[[], Awaitable[T]]) -> T:
+async def stored(scope: Scope, run: Callable[[], Awaitable[T]]) -> T:
     """Run a step for users' code, which sees its result or its error only once that is stored."""
     try:
-        try:
-            result = await run()
-        except Exception:
-            await scope.execution.commit()
-            raise
+        result = await run()
+    except Exception:
         await scope.execution.commit()
-        if scope.execution.cancelled:
-            raise asyncio.CancelledError
+        raise
+    await scope.execution.commit()
+    if scope.execution.cancelled:
+        raise asyncio.CancelledError
+    return result
+
+
+async def committed(scope: Scope, run: Callable[[], Awaitable[T]]) -> T:
+    """`stored`, for a step that a replay must also see cancelled, if the code cancelled it and went on."""
+    try:
+        return await stored(scope, run)
     except asyncio.CancelledError as cancellation:
         if scope.parent and not scope.execution.cancelled:
             scope.parent.drop(scope.step, cancellation)
         raise
-    return result
 
 
 def call(parent: Scope, name: str, fn: Callable[..., Any], args: Sequence[Any], idempotent: bool) -> Awaitable[Any]:
@@ -193,7 +200,6 @@ def update(parent: Scope, key: str, fn: Callable[[Any], Any], default: Any) -> A
         return value
 
     async def in_store(scope: Scope) -> Any:
-        await execution.commit()
         initial, backoff = PLAIN.dump(default, "The default"), 0.002
         while True:
             old = (await execution.store.shared_state(execution.info.user_id)).get(key)
@@ -202,6 +208,13 @@ def update(parent: Scope, key: str, fn: Callable[[Any], Any], default: Any) -> A
                 return decode(new)
             await asyncio.sleep(random.uniform(0, backoff := min(backoff * 2, 0.5)))
 
+    async def in_turn(scope: Scope) -> Any:
+        """Runs of one process that all raced for a key would take quadratic time."""
+        await execution.commit()
+        owner = execution.info.user_id if key.startswith("user:") else None
+        async with _update_locks.setdefault((execution.loop, id(execution.store), owner, key), asyncio.Lock()):
+            return await in_store(scope)
+
     shared = is_shared(key)
     scope = parent.child("swap" if shared else "update", key, ordered=True)
-    return committed(scope, lambda: scope.run(in_store if shared else in_run, PLAIN))
+    return committed(scope, lambda: scope.run(in_turn if shared else in_run, PLAIN))

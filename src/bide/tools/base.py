@@ -3,7 +3,7 @@
 import copy
 import inspect
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
 
 from bide.context import Context
@@ -21,6 +21,8 @@ class ToolOptions(TypedDict, total=False):
     idempotent: bool
     return_directly: bool
     timeout: float | None
+    replayed: bool
+    deferred: bool
 
 
 _OPTIONS = tuple(ToolOptions.__annotations__)
@@ -38,6 +40,10 @@ class Tool:
         idempotent: Whether a call that was cut off may simply run again.
         return_directly: Whether its result is the agent's answer.
         timeout: Seconds. A call that takes longer has an unknown outcome, or fails if it is `idempotent`.
+        replayed: Whether all its effects are in `ctx.step` and `ctx.run`, as in a custom agent. Then its own outcome
+            is never unknown, it can be stopped between those, and their errors fail the run.
+        agents: Those that it may run, so that a run's settings can name them and the runner closes their toolsets.
+        deferred: Whether a provider that has a tool search shows it to the model only once that has found it.
     """
 
     name: str = ""
@@ -47,9 +53,11 @@ class Tool:
     idempotent: bool = False
     return_directly: bool = False
     timeout: float | None = None
+    replayed: bool = False
+    deferred: bool = False
+    agents: Sequence[Any] = ()
     run: Callable[..., Any]
 
-    _replayed = False  # It has no effects outside steps of its own, so its outcome is never unknown.
     _agent: Any = None  # The agent that it runs, if that is all it does.
     _parameters: Parameters | None = None  # If it checks its arguments in a way of its own.
     _invoker: "Invoker | None" = None
@@ -103,6 +111,10 @@ def _check_options(tool: Tool) -> None:
         raise UsageError(f"The timeout of tool {tool.name!r} must be a number of seconds above 0, or None.")
     if not (isinstance(tool.idempotent, bool) and isinstance(tool.return_directly, bool)):
         raise UsageError(f"idempotent and return_directly of tool {tool.name!r} must be True or False.")
+    if tool.replayed and tool.timeout:
+        raise UsageError(
+            f"Tool {tool.name!r} is replayed, so it can't have a timeout. Give one to the tools inside it."
+        )
     predicate_of(tool)
 
 
