@@ -180,7 +180,10 @@ class Store(ABC):
 
     @abstractmethod
     async def delete_session(self, session_id: str, *, turns: int | None = None) -> None:
-        """Erase it with its files. Raises `SessionBusy` if a run has a live owner, or if it has other than `turns`."""
+        """Erase it with its files. Raises `SessionBusy` if a run has a live owner, or if it has other than `turns`.
+
+        Pruning gives `turns`, for many sessions in a row, so then a store may skip slow scrubbing of its disk.
+        """
 
     @abstractmethod
     async def delete_user(self, user_id: str) -> None:

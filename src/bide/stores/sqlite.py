@@ -41,7 +41,7 @@ class SQLiteStore(Store):
     def __init__(self, path: str | os.PathLike[str]) -> None:
         # Resolved, so that a link or a later change of directory doesn't give one store two names.
         self.path = Path(path).expanduser().resolve()
-        self._owners = self.path.with_name(self.path.name + "-owners")
+        self._owners = sqlite_file.owners_of(self.path)
         self._thread = SQLiteThread(self.path)
         weakref.finalize(self, self._thread.stop)
 
@@ -204,7 +204,7 @@ class SQLiteStore(Store):
                 raise session_in_use(session_id)
             self._delete_sessions(db, [session_id])
 
-        await self._erase(work)
+        await self._erase(work, rewrite=turns is None)
 
     async def delete_user(self, user_id: str) -> None:
         def work(db: Connection) -> None:
@@ -214,11 +214,11 @@ class SQLiteStore(Store):
             db.execute("DELETE FROM shared WHERE tenant = ? AND holder = ?", user)
             db.execute("DELETE FROM files WHERE tenant = ? AND user_id = ?", user)
 
-        await self._erase(work)
+        await self._erase(work, rewrite=True)
 
-    async def _erase(self, delete: Callable[[Connection], object]) -> None:
+    async def _erase(self, delete: Callable[[Connection], object], *, rewrite: bool) -> None:
         await self._thread.submit(delete, writes=True)
-        await self._thread.submit(lambda db: sqlite_file.empty_log(db, self.path), writes=False)
+        await self._thread.submit(lambda db: sqlite_file.scrub(db, self.path, rewrite=rewrite), writes=False)
 
     async def prune(self, info: RunInfo, kept: bytes, *, delete_if_alone: bool) -> bool:
         def work(db: Connection) -> bool:
@@ -241,9 +241,9 @@ class SQLiteStore(Store):
             versions = dict(db.execute(f"SELECT key, version FROM files {_IN_FOLDER} AND name = ?", file))
             if key not in versions:
                 versions[key] = len(versions) + 1
-                db.execute(
-                    "INSERT INTO files VALUES (?, ?, ?, ?, ?, ?, ?, ?)", [*file, versions[key], key, media_type, data]
-                )
+                # The padding pushes the data onto pages of its own, so that erasing it needs no rewrite of the store.
+                query = "INSERT INTO files SELECT ?, ?, ?, ?, ?, ?, ?, zeroblob(page_size), ? FROM pragma_page_size"
+                db.execute(query, [*file, versions[key], key, media_type, data])
             return int(versions[key])
 
         return await self._thread.submit(work, writes=True)
@@ -263,7 +263,7 @@ class SQLiteStore(Store):
 
     async def delete_file(self, folder: Folder, name: str) -> None:
         query = f"DELETE FROM files {_IN_FOLDER} AND name = ?"
-        await self._erase(lambda db: db.execute(query, [*self._place(folder), name]).close())
+        await self._erase(lambda db: db.execute(query, [*self._place(folder), name]).close(), rewrite=False)
 
     async def backup(self, destination: str | os.PathLike[str]) -> None:
         """Copy the store to a new file while it is in use. Copying the file by other means can lose commits."""

@@ -8,10 +8,12 @@ from contextlib import closing
 from pathlib import Path
 
 from bide.errors import StoreError
+from bide.stores import owners
 
 FORMAT = 1
 APPLICATION_ID = int.from_bytes(b"bide")
 BUSY_SECONDS = 5.0
+_REWRITER = 1 << 62 | 1 << 61  # No run has this owner.
 # A journal or inbox row's id is its run's id in the high 32 bits and its position in the low ones, saving an index.
 TABLES = (
     """CREATE TABLE runs (
@@ -31,7 +33,7 @@ TABLES = (
         tenant TEXT, holder TEXT, key TEXT, value BLOB NOT NULL, PRIMARY KEY (tenant, holder, key)) WITHOUT ROWID""",
     """CREATE TABLE files (
         tenant TEXT NOT NULL, session_id TEXT NOT NULL, user_id TEXT NOT NULL, name TEXT NOT NULL,
-        version INTEGER NOT NULL, key TEXT NOT NULL, media_type TEXT NOT NULL, data BLOB NOT NULL,
+        version INTEGER NOT NULL, key TEXT NOT NULL, media_type TEXT NOT NULL, padding BLOB, data BLOB NOT NULL,
         UNIQUE (tenant, session_id, user_id, name, version))""",
     "CREATE INDEX files_by_user ON files (tenant, user_id)",
 )
@@ -104,8 +106,46 @@ def _create_tables(connection: sqlite3.Connection) -> None:
         connection.execute(statement)
 
 
-def empty_log(connection: sqlite3.Connection, path: Path) -> None:
-    """Move the write-ahead log into the file and cut it to nothing, since it holds old versions of pages."""
+def owners_of(path: Path) -> Path:
+    return path.with_name(path.name + "-owners")
+
+
+def begin(connection: sqlite3.Connection, path: Path) -> None:
+    """Take the write lock. A big file takes long to rewrite, and that must not fail other processes' runs."""
+    was_rewriting = False
+    while True:
+        try:
+            connection.execute("BEGIN IMMEDIATE")
+            return
+        except sqlite3.OperationalError as error:
+            rewriting = owners.is_alive(owners_of(path), _REWRITER)
+            if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or not (rewriting or was_rewriting):
+                raise
+            was_rewriting = rewriting
+
+
+def scrub(connection: sqlite3.Connection, path: Path, *, rewrite: bool) -> None:
+    """Remove what deleted rows leave behind.
+
+    `secure_delete` zeroes a row where it lies, but not the copies that were left in a page's unused space when rows
+    moved between pages. Only a `rewrite` drops those. The write-ahead log holds old pages, so it is cut to nothing.
+    """
+    if not rewrite:
+        return _empty_log(connection, path)
+    while True:
+        try:
+            owners.hold(owners_of(path), _REWRITER)
+            break
+        except (BlockingIOError, PermissionError):
+            time.sleep(0.01)
+    try:
+        connection.execute("VACUUM")
+        _empty_log(connection, path)
+    finally:
+        owners.release(owners_of(path), _REWRITER)
+
+
+def _empty_log(connection: sqlite3.Connection, path: Path) -> None:
     deadline = time.monotonic() + BUSY_SECONDS
     # This waits for readers and writers by itself, but not for another checkpoint.
     while connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:

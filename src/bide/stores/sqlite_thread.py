@@ -104,7 +104,7 @@ class SQLiteThread:
     def _write(self, jobs: list[_Job]) -> None:
         try:
             connection = self._connect()
-            connection.execute("BEGIN IMMEDIATE")
+            sqlite_file.begin(connection, self._path)
             for job in jobs:
                 try:
                     job.result, job.error = job.work(connection), None
