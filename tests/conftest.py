@@ -1,10 +1,13 @@
+import os
+import secrets
 import signal
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
 import pytest
 
-from bide.stores import MemoryStore, SQLiteStore, Store
+from bide.stores import Store, open_store
+from tests.servers import postgres, redis  # noqa: F401
 
 # A shell ignores SIGINT in its background jobs, and the processes that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -17,9 +20,23 @@ def _own_default_store(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.delenv("BIDE_MODEL", raising=False)
 
 
-@pytest.fixture(params=["memory", "sqlite"])
-async def store(request: pytest.FixtureRequest, tmp_path: Path) -> AsyncIterator[Store]:
-    """Every kind of store. Give it to a new Runner to resume from what is stored alone."""
-    opened = MemoryStore() if request.param == "memory" else SQLiteStore(tmp_path / "bide.db")
+@pytest.fixture
+def new_store_url(request: pytest.FixtureRequest, tmp_path: Path) -> Callable[..., str]:
+    """From a kind of store to the URL of an empty one. Options such as `lease` apply only to servers."""
+
+    def new(kind: str, **options: object) -> str:
+        if kind in ("postgres", "redis"):
+            return request.getfixturevalue(kind).new_url(**options)
+        return kind if kind == "memory" else f"sqlite:///{tmp_path}/{secrets.token_hex(4)}.db"
+
+    return new
+
+
+@pytest.fixture(params=["memory", "sqlite", *(["postgres", "redis"] if os.environ.get("BIDE_ALL_STORES") else [])])
+async def store(
+    request: pytest.FixtureRequest, tmp_path: Path, new_store_url: Callable[..., str]
+) -> AsyncIterator[Store]:
+    """Each local store, or with `BIDE_ALL_STORES` each store. Give it to a new Runner to resume from it alone."""
+    opened = open_store(f"sqlite:///{tmp_path}/bide.db" if request.param == "sqlite" else new_store_url(request.param))
     yield opened
     await opened.close()
