@@ -68,8 +68,8 @@ async def owner(request, tmp_path):
     heard, caller = asyncio.Event(), request.param
 
     class WatchedStore(SQLiteStore):
-        async def stop_requests(self):
-            if requests := await super().stop_requests():
+        async def stop_requests(self, owners):
+            if requests := await super().stop_requests(owners):
                 heard.set()
             return requests
 

@@ -212,7 +212,7 @@ def update(parent: Scope, key: str, fn: Callable[[Any], Any], default: Any) -> A
         """Runs of one process that all raced for a key would take quadratic time."""
         await execution.commit()
         owner = execution.info.user_id if key.startswith("user:") else None
-        async with _update_locks.setdefault((execution.loop, id(execution.store), owner, key), asyncio.Lock()):
+        async with _update_locks.setdefault((execution.loop, execution.info.tenant, owner, key), asyncio.Lock()):
             return await in_store(scope)
 
     shared = is_shared(key)
