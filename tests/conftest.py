@@ -1,4 +1,3 @@
-import os
 import secrets
 import signal
 from collections.abc import AsyncIterator, Callable
@@ -7,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from bide.stores import Store, open_store
-from tests.servers import postgres, redis  # noqa: F401
+from tests.servers import CHOSEN_SERVERS, SERVERS, postgres, redis  # noqa: F401
 
 # A shell ignores SIGINT in its background jobs, and the processes that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -25,14 +24,14 @@ def new_store_url(request: pytest.FixtureRequest, tmp_path: Path) -> Callable[..
     """From a kind of store to the URL of an empty one. Options such as `lease` apply only to servers."""
 
     def new(kind: str, **options: object) -> str:
-        if kind in ("postgres", "redis"):
+        if kind in SERVERS:
             return request.getfixturevalue(kind).new_url(**options)
         return kind if kind == "memory" else f"sqlite:///{tmp_path}/{secrets.token_hex(4)}.db"
 
     return new
 
 
-@pytest.fixture(params=["memory", "sqlite", *(["postgres", "redis"] if os.environ.get("BIDE_ALL_STORES") else [])])
+@pytest.fixture(params=["memory", "sqlite", *CHOSEN_SERVERS])
 async def store(
     request: pytest.FixtureRequest, tmp_path: Path, new_store_url: Callable[..., str]
 ) -> AsyncIterator[Store]:

@@ -19,6 +19,11 @@ from typing import Any, Self
 
 import pytest
 
+SERVERS = ["postgres", "redis"]
+ALL_STORES = ["memory", "sqlite", *SERVERS]
+CHOSEN_SERVERS = SERVERS if os.environ.get("BIDE_ALL_STORES") else []
+"""For the tests that would take too long on servers every time."""
+
 
 class Server:
     stop_signal = signal.SIGTERM

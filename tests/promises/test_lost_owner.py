@@ -2,9 +2,12 @@
 
 import asyncio
 
+import pytest
+
 from bide import RunLost, Runner, Store, ToolCall
 from bide.testing import Request
 from tests.promises.trials import WatchedStore
+from tests.servers import ALL_STORES
 from tests.support import scripted
 
 
@@ -43,5 +46,6 @@ async def check_a_lost_owner_is_fenced_off(store: Store) -> None:
         assert (await new.get(run.run_id)).output == "New."
 
 
+@pytest.mark.parametrize("store", ALL_STORES, indirect=True)
 async def test_an_owner_that_lost_its_run_writes_nothing_and_starts_no_effect(store: Store) -> None:
     await check_a_lost_owner_is_fenced_off(store)

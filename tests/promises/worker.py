@@ -1,6 +1,6 @@
 """A program for the tests to run and kill: `python -m tests.promises.worker FOLDER AGENT ACTION [ARGUMENT]`.
 
-Its store and the log of its effects are in FOLDER. Before its first write to the store it prints `ready` and waits for
+FOLDER has its store's URL and the log of its effects. Before its first write it prints `ready` and waits for
 a line. In the end it prints the status of its run, or the name of the error that it got.
 """
 
@@ -30,7 +30,7 @@ from bide import (
     ToolCall,
     tool,
 )
-from bide.stores import SQLiteStore
+from bide.stores import open_store
 from tests.promises.trials import WatchedStore
 from tests.promises.world import tag_of
 from tests.support import assert_valid
@@ -116,7 +116,7 @@ async def finish(runner: Runner, ledger: Ledger) -> str:
 
 
 async def main(folder: str, name: str, action: str, argument: str = "") -> str:
-    ledger, store, points = Ledger(Path(folder)), SQLiteStore(Path(folder, "bide.db")), itertools.count()
+    ledger, store, points = Ledger(Path(folder)), open_store(Path(folder, "url").read_text()), itertools.count()
 
     async def at_write(owner: int) -> None:
         point = next(points)

@@ -1,5 +1,7 @@
 import asyncio
 import os
+import random
+import re
 import sqlite3
 import stat
 import subprocess
@@ -12,9 +14,9 @@ import pytest
 
 from bide import Runner, StoreError, ToolCall, UsageError
 from bide.engine import execution
-from bide.stores import Batch, SQLiteStore, open_store, sqlite_file
+from bide.stores import Batch, Folder, SQLiteStore, open_store, owners, sqlite_file
+from bide.testing.conformance import info
 from bide.tools import ask_user
-from tests.stores.test_conformance import info
 from tests.support import answer, scripted
 
 
@@ -202,3 +204,79 @@ async def test_a_backup_of_a_live_store_resumes_and_never_overwrites(tmp_path: P
     assert (await answer(Runner(agent, store=copy), paused, "yes")).output == "done"
     assert (await store.load(paused.run_id)).info.status == "paused"
     await asyncio.gather(store.close(), copy.close())
+
+
+async def test_what_is_erased_is_in_none_of_the_files_while_another_process_has_them_open(tmp_path: Path) -> None:
+    store, chance = SQLiteStore(tmp_path / "s.db"), random.Random(0)
+
+    def marks(kind: str, number: int) -> bytes:
+        return f"<{kind}{number}>".encode() * chance.randint(1, 150)
+
+    def left(kinds: str) -> set[int]:
+        # Opening the files in this process would drop its locks.
+        copy = "import sys, pathlib; print([path.read_bytes() for path in pathlib.Path(sys.argv[1]).iterdir()])"
+        with python(copy, tmp_path) as reader:
+            return set(map(int, re.findall(rf"<[{kinds}](\d+)>", reader.communicate()[0])))
+
+    async def write(n: int) -> None:
+        run = info(f"<r{n}>", user_id=f"<u{n}>")
+        await store.create(run, n, Batch(0, marks("r", n)))
+        await store.post(run.run_id, marks("r", n))
+        await store.save_file(Folder(run.user_id, run.session_id), "f", "a/b", marks("r", n), "key")
+        await store.save_file(Folder("kept", None), str(n), "a/b", marks("f", n), "key")
+        for position in range(1, 6):
+            status = "completed" if position == 5 else None
+            await store.append(run, n, Batch(position, marks("r", n), status, {f"user:{position}": marks("u", n)}))
+
+    # Runs that take turns make SQLite move rows between pages, which leaves copies behind.
+    await asyncio.gather(*map(write, numbers := range(1, 41)))
+    script = """
+        import asyncio, sys
+        from bide.stores import SQLiteStore
+        store = SQLiteStore(sys.argv[1])
+        print(asyncio.run(store.tenants()), flush=True)
+        sys.stdin.read()
+    """
+    with python(script, store.path) as other:
+        assert other.stdout and other.stdout.readline()
+        for n in numbers[::2]:
+            await store.delete_file(Folder("kept", None), str(n))
+        assert left("f") == set(numbers[1::2])
+        for n in numbers[::2]:
+            await store.delete_session(f"of-<r{n}>")
+        assert left("r") == set(numbers[1::2])
+        for n in numbers[:20]:
+            await store.delete_user(f"<u{n}>")
+        assert (left("r"), left("u")) == (set(numbers[21::2]), set(numbers[20:]))
+    await store.close()
+
+
+async def test_an_erasure_that_a_reader_holds_up_says_so(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setattr(sqlite_file, "BUSY_SECONDS", 0.01)
+    store = SQLiteStore(tmp_path / "s.db")
+    await store.create(info(), 1, Batch(0, b"secret", "paused"))
+    with closing(sqlite3.connect(store.path)) as reader:
+        reader.executescript("BEGIN; SELECT * FROM runs")
+        with pytest.raises(StoreError, match="Delete it again"):
+            await store.delete_session("of-r")
+        reader.rollback()
+        await store.delete_session("of-r")
+        assert not any(b"secret" in path.read_bytes() for path in tmp_path.iterdir())
+    await store.close()
+
+
+async def test_a_write_waits_for_as_long_as_an_erasure_rewrites_the_file(
+    tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    monkeypatch.setattr(sqlite_file, "BUSY_SECONDS", 0.001)
+    store, attempts = SQLiteStore(tmp_path / "s.db"), list[str]()
+    await store._thread.submit(lambda db: db.set_trace_callback(attempts.append), writes=True)
+    with closing(sqlite3.connect(store.path)) as eraser:
+        owners.hold(sqlite_file.owners_of(store.path), sqlite_file._REWRITER)
+        eraser.execute("BEGIN IMMEDIATE")
+        write = asyncio.create_task(store.create(info(), 1, Batch(0, b"", "paused")))
+        while len(attempts) < 5 and not write.done():
+            await asyncio.sleep(0)
+    owners.release(sqlite_file.owners_of(store.path), sqlite_file._REWRITER)
+    await write
+    await store.close()

@@ -128,7 +128,7 @@ class NetworkStore(Store):
         return bool(await self._call("prune", info.run_id, info.session_id, info.turn, kept, delete_if_alone))
 
     async def save_file(self, folder: Folder, name: str, media_type: str, data: bytes, key: str) -> int:
-        return int((await self._call("save_file", *_place(folder), name, media_type, data, _bytes(key)))[0][0])
+        return int((await self._call("save_file", *_place(folder), name, media_type, data, key.encode()))[0][0])
 
     async def load_file(self, folder: Folder, name: str, version: int | None = None) -> tuple[FileInfo, bytes] | None:
         for number, media_type, data in await self._call("load_file", *_place(folder), name, version):
@@ -233,17 +233,12 @@ def _check(outcome: str, run_id: str) -> None:
         raise refusals[outcome](run_id)
 
 
-def _bytes(text: str) -> bytes:
-    """For text that may hold what PostgreSQL's text can't."""
-    return text.encode(errors="surrogatepass")
-
-
 def _text(value: Any) -> Any:
-    return value.decode(errors="surrogatepass") if isinstance(value, bytes) else value
+    return value.decode() if isinstance(value, bytes) else value
 
 
 def _columns(values: dict[str, bytes | None]) -> tuple[Any, Any]:
-    return ([*map(_bytes, values)], [*values.values()]) if values else (None, None)
+    return ([*map(str.encode, values)], [*values.values()]) if values else (None, None)
 
 
 def _place(folder: Folder) -> tuple[str, str]:
