@@ -206,14 +206,15 @@ class _Pool:
 
     async def _beat(self) -> None:
         link, period = self._link, self._link.lease / 4
+        next_beat = self.loop.time() + period
         while True:
+            await asyncio.sleep(next_beat - self.loop.time())
             next_beat = self.loop.time() + period
             try:
                 if owners := list(link.owners):
                     await self.call("renew", [owners, link.lease], period, urgent=True)
             except StoreError as error:
                 logger.warning("Leases were not renewed. %s", error)
-            await asyncio.sleep(next_beat - self.loop.time())
 
 
 def _settle(future: "asyncio.Future[Any]", result: Any, error: BaseException | None) -> None:
