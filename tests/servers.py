@@ -181,7 +181,7 @@ def program(name: str, package: str, *folders: Path) -> Path:
 
 @pytest.fixture(scope="session")
 def postgres() -> Iterator[Postgres]:
-    with Postgres() as server:
+    with Postgres("-c", "fsync=off") as server:  # Only a power cut would show it, and each schema has many files.
         yield server
 
 

@@ -272,6 +272,14 @@ async def test_a_newer_format_is_refused(server: Any, opened: Open) -> None:
     assert await ids(store) == ["r"]
 
 
+async def test_postgres_that_does_not_sync_is_reported_once(
+    postgres: Postgres, opened: Open, caplog: pytest.LogCaptureFixture
+) -> None:
+    store = opened(postgres.new_url())
+    await asyncio.gather(store.tenants(), store.tenants())
+    assert caplog.text.count("fsync off") == 1
+
+
 async def test_postgres_migrates_once(postgres: Postgres, opened: Open, monkeypatch: pytest.MonkeyPatch) -> None:
     await opened(url := postgres.new_url()).create(info(), 1, Batch(0, b"", "paused"))
     migrations = [*postgres_driver.MIGRATIONS, "UPDATE @.runs SET run_id = run_id || '+'"]
