@@ -19,6 +19,11 @@ from typing import Any, Self
 
 import pytest
 
+SERVERS = ["postgres", "redis"]
+ALL_STORES = ["memory", "sqlite", *SERVERS]
+CHOSEN_SERVERS = SERVERS if os.environ.get("BIDE_ALL_STORES") else []
+"""For the tests that would take too long on servers every time."""
+
 
 class Server:
     stop_signal = signal.SIGTERM
@@ -176,7 +181,7 @@ def program(name: str, package: str, *folders: Path) -> Path:
 
 @pytest.fixture(scope="session")
 def postgres() -> Iterator[Postgres]:
-    with Postgres() as server:
+    with Postgres("-c", "fsync=off") as server:  # Only a power cut would show it, and each schema has many files.
         yield server
 
 
