@@ -28,6 +28,9 @@ class Dispatcher(Protocol):
     async def dispatch(self, run: RunInfo) -> None:
         """Have a worker advance the run. Doing so twice is harmless, and a run that is missed is found later."""
 
+    async def dispatch_next(self, run: RunInfo) -> None:
+        """The same for the first run that is queued in this one's session, if there is one."""
+
     def watch(self, run: RunInfo, notify: Notify) -> AbstractAsyncContextManager[None]:
         """While this is entered, call `notify` on this event loop as the worker goes on."""
 

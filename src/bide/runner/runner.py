@@ -18,8 +18,9 @@ from bide.agents.payloads import MESSAGE
 from bide.agents.prompts import Language
 from bide.agents.toolbox import toolsets_in
 from bide.errors import RunBusy, RunNotFound, UsageError
+from bide.events import Status
 from bide.functions import resolved
-from bide.messages import Message
+from bide.messages import Message, scrubbed
 from bide.models import close_connections
 from bide.runner.active import ActiveRuns
 from bide.runner.archive import Archive
@@ -257,11 +258,18 @@ class Runner(Archive[T_co]):
         if (recovery := self._active.recovery) and recovery.is_here:
             recovery.session_moved(run)
 
+    async def _mark(self, info: RunInfo, position: int, status: Status, error: str | None = None) -> None:
+        await super()._mark(info, position, status, error)
+        if self._dispatcher:
+            await self._dispatcher.dispatch_next(info)
+
     async def _admitted(self, input: Any) -> Any:
         """What plugins make of an input before it is stored."""
         for plugin in self.middleware:
             if (other := await resolved(plugin.before_run(input))) is not None:
                 input = other
+        with contextlib.suppress(RecursionError):  # It is refused for its depth next.
+            return scrubbed(input)
         return input
 
     def _with_own(self, listeners: Sequence[Listener]) -> tuple[Listener, ...]:
