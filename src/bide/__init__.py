@@ -3,12 +3,14 @@
 from bide.agents import Agent, BaseAgent, LoopAgent, Middleware, ModelRequest, ParallelAgent, SequentialAgent
 from bide.context import Context
 from bide.errors import (
+    ArtifactTooLarge,
     BideError,
     ContextOverflow,
     IncompleteReply,
     InterruptExpired,
     InvalidAnswer,
     InvalidOutput,
+    MissingArtifact,
     MissingStateKey,
     ModelError,
     OutcomeUnknown,
@@ -44,6 +46,7 @@ from bide.tools import Tool, Toolset, tool
 __all__ = [
     "Agent",
     "Approve",
+    "ArtifactTooLarge",
     "Audio",
     "BaseAgent",
     "BideError",
@@ -60,6 +63,7 @@ __all__ = [
     "LoopAgent",
     "Message",
     "Middleware",
+    "MissingArtifact",
     "MissingStateKey",
     "Model",
     "ModelError",

@@ -1,12 +1,12 @@
 """What a tool or a custom agent can do inside a run."""
 
-import hashlib
 from collections.abc import Awaitable, Callable, Iterable, MutableMapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVarTuple, overload
 
 from msgspec import Raw, Struct
 from typing_extensions import TypeVar
 
+from bide.artifacts import Artifacts, ReadOnlyArtifacts, RecordedArtifacts
 from bide.engine import steps
 from bide.engine.questions import dump_data
 from bide.engine.records import Emitted, now
@@ -57,6 +57,13 @@ class Context(Generic[D]):
         return self._here().state if self._fixed_state is None else self._fixed_state
 
     @property
+    def artifacts(self) -> Artifacts:
+        """The session's files, and its user's. Each call is a step."""
+        if self._fixed_state is not None:
+            return ReadOnlyArtifacts(self._execution.store, self.session_id, self.user_id)
+        return RecordedArtifacts(self._scope, self._line)
+
+    @property
     def deps(self) -> D:
         """What the application passed as `deps`. It is never stored."""
         deps: D = self._execution.environment.deps
@@ -86,8 +93,7 @@ class Context(Generic[D]):
     @property
     def idempotency_key(self) -> str:
         """The same on every attempt of this call or step, and different for every other."""
-        name = f"{self._execution.journal.opened.nonce}/{self._here().step.address}"
-        return hashlib.blake2b(name.encode(), digest_size=16).hexdigest()
+        return self._here().idempotency_key
 
     @overload
     def interrupt(self, info: Any, answer: type[T]) -> T: ...

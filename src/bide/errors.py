@@ -73,7 +73,15 @@ class UnstorableValue(BideError):
 
 
 class MissingUser(UsageError, UnstorableValue):
-    """A `user:` key was written in a run that has no `user_id`."""
+    """A `user:` key or artifact was written in a run that has no `user_id`."""
+
+
+class ArtifactTooLarge(UsageError):
+    """An artifact is over the size limit. Nothing was stored."""
+
+
+class MissingArtifact(BideError):
+    """An instruction names an artifact that doesn't exist."""
 
 
 class StoreError(BideError):

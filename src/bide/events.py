@@ -191,6 +191,14 @@ class StateChanged(_Stored, frozen=True, tag="state_changed"):
     value: Any = None
 
 
+class ArtifactChanged(_Stored, frozen=True, tag="artifact_changed"):
+    """`version` is the one that was saved, or None if the artifact was deleted."""
+
+    type: ClassVar[Literal["artifact_changed"]] = "artifact_changed"
+    name: str
+    version: int | None
+
+
 class Transfer(_Stored, frozen=True, tag="transfer"):
     """`agent` hands the conversation to `target`."""
 
@@ -242,6 +250,7 @@ StoredEvent = (
     | NodeEnd
     | Branched
     | StateChanged
+    | ArtifactChanged
     | Transfer
     | Interrupted
     | Answered

@@ -20,7 +20,10 @@ if TYPE_CHECKING:
     from jinja2 import Environment
 
 _KEY = r"(?:user:|app:|temp:)?[^\W\d]\w*"
-_PLACEHOLDER = re.compile(rf"\$\{{+|\{{(?P<escaped>\{{{_KEY}\??\}})\}}|\{{(?P<key>{_KEY})(?P<optional>\?)?\}}")
+_PLACEHOLDER, INSTRUCTION_PLACEHOLDER = (
+    re.compile(rf"\$\{{+|\{{(?P<escaped>\{{(?:{key})\??\}})\}}|\{{(?P<key>{key})(?P<optional>\?)?\}}")
+    for key in (_KEY, rf"{_KEY}|artifact\.(?:user:)?\w[\w.-]*")
+)
 _MARK_DIGITS = 39
 _ADVICE = "Messages go in a History, and media in a variable of their own."
 _splicer: "ContextVar[_Splicer]" = ContextVar("splicer")
@@ -101,11 +104,7 @@ class PromptTemplate:
         return [block] if text == block.text else splicer.split(text)
 
 
-def has_placeholders(text: str) -> bool:
-    return bool(_PLACEHOLDER.search(text))
-
-
-def fill_braces(text: str, value_of: Callable[[str, bool], object]) -> str:
+def fill_braces(text: str, value_of: Callable[[str, bool], object], placeholder: re.Pattern[str] = _PLACEHOLDER) -> str:
     """`value_of` gets each placeholder's key, and whether it is optional. What is filled in is not expanded again."""
 
     def fill(match: re.Match[str]) -> str:
@@ -117,7 +116,7 @@ def fill_braces(text: str, value_of: Callable[[str, bool], object]) -> str:
         except ValueError as error:
             raise UsageError(f"{{{key}}} can't be filled in: {error}") from None
 
-    return _PLACEHOLDER.sub(fill, text)
+    return placeholder.sub(fill, text)
 
 
 def _as_text(value: object) -> str:

@@ -1,6 +1,7 @@
 """The engine's one primitive: run this coroutine at this address, unless the journal has its result."""
 
 import asyncio
+import hashlib
 import weakref
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
@@ -75,6 +76,11 @@ class Scope:
     def replaying(self) -> bool:
         """Whether the code has been past this point before."""
         return self._marks_passed < len(self.step.marks)
+
+    @property
+    def idempotency_key(self) -> str:
+        name = f"{self.execution.journal.opened.nonce}/{self.step.address}"
+        return hashlib.blake2b(name.encode(), digest_size=16).hexdigest()
 
     def child(self, kind: str, name: str, input: Raw = NULL, digest: str = "", *, ordered: bool = False) -> "Scope":
         """Take the next address under this name. Users' code is `ordered`: it must ask for what it asked before."""

@@ -32,7 +32,7 @@ def own_line(scope: Scope, awaited: bool) -> Scope:
     except RuntimeError:  # This is a sync function's thread.
         if awaited:
             raise UsageError(
-                "ctx.step, ctx.run, ctx.map and ctx.update must be awaited. Make this function async."
+                "ctx.step, ctx.run, ctx.map, ctx.update and ctx.artifacts must be awaited. Make this function async."
             ) from None
         return scope
     if task is not scope.task and not scope.closed:

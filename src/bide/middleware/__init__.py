@@ -2,6 +2,7 @@
 
 from bide.agents import Middleware, ModelCall, ModelRequest, Observed
 from bide.middleware.agents_md import AgentsMd
+from bide.middleware.artifacts import LoadArtifacts, SaveUploads
 from bide.middleware.backends import Backend, LocalBackend, StateBackend
 from bide.middleware.budget import Budget, BudgetExceeded, Price
 from bide.middleware.filesystem import Filesystem
@@ -21,6 +22,7 @@ __all__ = [
     "Budget",
     "BudgetExceeded",
     "Filesystem",
+    "LoadArtifacts",
     "LocalBackend",
     "Middleware",
     "ModelCall",
@@ -29,6 +31,7 @@ __all__ = [
     "Price",
     "Reduce",
     "Reflect",
+    "SaveUploads",
     "Shell",
     "Skills",
     "StateBackend",

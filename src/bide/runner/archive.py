@@ -13,16 +13,27 @@ from msgspec import Raw, Struct
 
 from bide.agents.base import BaseAgent, T_co
 from bide.agents.prompts import PROMPTS, Language
+from bide.artifacts import Artifacts
 from bide.engine.execution import NO_BATCHES, Execution, shared_now
 from bide.engine.journal import Journal
 from bide.engine.records import Kept, Stopped, now
 from bide.engine.state import initial_writes
-from bide.errors import RunBusy, RunFinished, RunNotFound, SessionBusy, SessionExists, SessionNotFound, UsageError
+from bide.errors import (
+    RunBusy,
+    RunFinished,
+    RunNotFound,
+    SessionBusy,
+    SessionExists,
+    SessionNotFound,
+    StoreError,
+    UsageError,
+)
 from bide.events import FINISHED, Status, StoredEvent
 from bide.messages import Message
+from bide.runner.control import Cancelled, check_when
 from bide.runner.following import FOLLOW_SECONDS, Follower
+from bide.runner.overlap import is_pinned
 from bide.runner.projection import Projection
-from bide.runner.run import Cancelled, check_when
 from bide.runner.stored import LoadedRun, Past, Result, journal_of, remains_of, result_of
 from bide.stores import RunInfo, Store, StoredRun, When, open_store
 from bide.values import check_name, decode
@@ -66,7 +77,7 @@ class Archive(Generic[T_co]):
 
     async def close(self) -> None:
         """Close the store, unless it was passed in as an object."""
-        if self._owns_store:
+        if self._owns_store and not self._is_view:
             await self.store.close()
 
     def scoped(self, tenant: str) -> Self:
@@ -75,7 +86,7 @@ class Archive(Generic[T_co]):
         if self.store.tenant not in ("", tenant):
             raise UsageError(f"This is scoped to the tenant {self.store.tenant!r}, and can reach no other.")
         view = copy.copy(self)
-        view.store, view._owns_store, view._is_view = self.store.scoped(tenant), False, True
+        view.store, view._is_view = self.store.scoped(tenant), True
         return view
 
     async def get(self, run_id: str) -> Result[T_co]:
@@ -115,7 +126,10 @@ class Archive(Generic[T_co]):
                     yield event
             if not follow or follower.stopped or follower.info.status not in going:
                 return
-            await follower.go_on(0, FOLLOW_SECONDS)
+            try:
+                await follower.go_on(0, FOLLOW_SECONDS)
+            except StoreError as error:
+                await follower.sit_out(error)
 
     async def cancel(self, run_id: str, when: When = "safe_point", timeout: float | None = 30) -> Cancelled:
         """As `Run.cancel`, from any process. One that is not running is marked cancelled. It can still be resumed."""
@@ -236,6 +250,14 @@ class Archive(Generic[T_co]):
         first_turns = await self.store.list_sessions(user_id=user_id, limit=max(limit, 0))
         return [SessionInfo(turn.session_id, turn.user_id, turn.created) for turn in first_turns]
 
+    def artifacts(self, session_id: str | None = None, *, user_id: str | None = None) -> Artifacts:
+        """A session's files. With `user_id`, it must be that user's. With that alone, just the `user:` files."""
+        if session_id is not None or user_id is None:
+            check_name(session_id, "session_id")
+        if user_id is not None:
+            check_name(user_id, "user_id")
+        return Artifacts(self.store, session_id, user_id)
+
     async def delete_session(self, session_id: str, *, user_id: str | None = None) -> None:
         """Delete it with all its runs. With `user_id`, it must be that user's."""
         await self._session_of(session_id, user_id, turns=1)
@@ -269,6 +291,10 @@ class Archive(Generic[T_co]):
         execution = Execution(self.store, info, Journal(), position)
         execution.journal.add(Stopped(now(), status, error))
         await execution.acquire(self.store.claim)
+        self._session_moved(info)
+
+    def _session_moved(self, run: RunInfo) -> None:
+        """A run has stopped, so one that is queued behind it may be next."""
 
     async def _prune(self, info: RunInfo, cutoff: datetime) -> bool:
         try:
@@ -276,6 +302,9 @@ class Archive(Generic[T_co]):
         except RunNotFound:  # Another caller was faster.
             return False
         if journal.stopped is None or journal.stopped.time > cutoff.timestamp() * 1000:
+            return False
+        was_paused = any(isinstance(record, Stopped) and record.status == "paused" for record in journal.records)
+        if was_paused and await is_pinned(self.store, info):
             return False
         unnamed = not journal.opened.named_session
         return await self.store.prune(info, remains_of(journal, self._prompts), delete_if_alone=unnamed)

@@ -111,6 +111,8 @@ class Projection:
                 yield e.NodeEnd(*_node(step), decode(PACKED.load(output).json), **self._at(step))
             case "branch":
                 yield e.Branched(decode(output), **self._at(step))
+            case "artifact" if step.name in ("save_artifact", "delete_artifact"):
+                yield e.ArtifactChanged(decode(step.started.input), decode(output), **self._at(step))
             case "swap":
                 yield e.StateChanged(step.name, "set", decode(output), **self._at(step))
 
