@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, Self
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from bide.blocks import (
     Audio,
@@ -21,7 +21,7 @@ from bide.blocks import (
     Video,
 )
 from bide.errors import UsageError
-from bide.values import Annotatable
+from bide.values import Annotatable, scrub
 
 __all__ = [
     "Audio",
@@ -133,6 +133,20 @@ class Message(Annotatable, frozen=True, omit_defaults=True, dict=True):
         if self.finish_reason in _NO_ANSWER or self.tool_calls:
             return False
         return bool(self.text or self.media) or not any(isinstance(block, Reasoning) for block in self.content)
+
+
+def scrubbed(value: Any) -> Any:
+    """Text, blocks or messages with their lone surrogates spelt out, so that they can be stored and sent."""
+    if isinstance(value, str):
+        return value if (text := scrub(value)) == value else text
+    if type(value) in (list, tuple):
+        return type(value)(map(scrubbed, value))
+    if type(value) is dict:
+        return {scrubbed(key): scrubbed(item) for key, item in value.items()}
+    if isinstance(value, Annotatable):
+        fields = structs.asdict(value)
+        return value if (clean := scrubbed(fields)) == fields else structs.replace(value, **clean)
+    return value
 
 
 def as_texts(value: Any, with_media: bool = False) -> Any:

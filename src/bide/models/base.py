@@ -7,11 +7,13 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, Self
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from bide.errors import ModelError, UsageError
 from bide.events import ModelDelta
-from bide.messages import Message
+from bide.messages import Message, scrubbed
 from bide.models.settings import NO_SETTINGS, Settings
+from bide.values import scrub
 
 OutputMode = Literal["tool", "guided", "native"]
 """How a model is held to a schema: by a tool; by a server that enforces but doesn't show it; by one that does both."""
@@ -127,13 +129,13 @@ async def _respond_in_public(model: Any, request: Request) -> Responding:
     if request.stream and hasattr(model, "stream"):
         async with model.stream(request.messages, **options) as stream:
             async for delta in stream:
-                yield [delta]
+                yield [replace(delta, text=scrub(delta.text)) if hasattr(delta, "text") else delta]
             reply = await stream.reply()
     else:
         reply = await model.generate(request.messages, **options)
     if not isinstance(reply, Message) or reply.role != "assistant":
         raise ModelError(f"The model {name_of(model)} must return an assistant Message, not {reply!r:.100}.")
-    yield Response(reply)
+    yield Response(scrubbed(reply))
 
 
 def output_mode_of(model: Model, schema: Mapping[str, Any], with_tools: bool) -> OutputMode:

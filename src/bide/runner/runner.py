@@ -24,12 +24,14 @@ from bide.messages import Message, scrubbed
 from bide.models import close_connections
 from bide.runner.active import ActiveRuns
 from bide.runner.archive import Archive
+from bide.runner.control import Cancelled
 from bide.runner.feed import Listener, checked
 from bide.runner.following import Dispatcher
-from bide.runner.opening import Resume, Start, Takeover
 from bide.runner.recovery import Recovery
-from bide.runner.run import Cancelled, Run
+from bide.runner.resuming import Resume, Takeover
+from bide.runner.run import Run
 from bide.runner.settings import RunSettings
+from bide.runner.starting import Start
 from bide.runner.stored import Result
 from bide.runner.turns import IfBusy
 from bide.stores import RunInfo, Store, When
@@ -180,7 +182,7 @@ class Runner(Archive[T_co]):
 
         Otherwise return None, so it is safe to call at any time, from any number of processes.
         """
-        run = Run[T_co](self, run_id, Takeover(self, run_id, {}, None, None, None), self._with_own(listeners))
+        run = Run[T_co](self, run_id, Takeover(self, run_id), self._with_own(listeners))
         try:
             await run.start()
         except (RunBusy, RunNotFound):
@@ -201,7 +203,7 @@ class Runner(Archive[T_co]):
 
     async def cancel(self, run_id: str, when: When = "safe_point", timeout: float | None = 30) -> Cancelled:
         for run in self._active.here():
-            is_it = run.run_id == run_id and run._runner.store.tenant == self.store.tenant and run._execution
+            is_it = run.run_id == run_id and run._runner.store.tenant == self.store.tenant and run._control.execution
             if is_it and (outcome := await run.cancel(when, timeout)) != "finished":
                 return outcome
         return await super().cancel(run_id, when, timeout)
@@ -234,12 +236,14 @@ class Runner(Archive[T_co]):
                     closing.push_async_callback(_close, each)
 
     async def _stop_all(self, stop: Callable[[Run], None]) -> None:
-        recovery = None if self._is_view else self._active.recovery
-        if recovery and recovery.is_here:
-            await recovery.stop()
+        recovery = self._active.recovery
+        if self._is_view or not (recovery and recovery.is_here):
+            return await self._active.stop_all(stop, self.store.tenant)
+        await recovery.stop()
         await self._active.stop_all(stop, self.store.tenant)
-        if recovery and recovery.is_here:
-            await recovery.finish()
+        await recovery.finish()
+        if self._active.recovery is not recovery:  # A run that came meanwhile has started it again.
+            await self._stop_all(stop)
 
     def _start_recovery(self) -> None:
         active = self._active
@@ -307,7 +311,8 @@ class Runner(Archive[T_co]):
                 return await run
             finally:
                 await self._close_connections()
-                await Archive.close(self)
+                if self._owns_store:
+                    await self.store.close()
 
         if not _in_event_loop():
             return asyncio.run(main())

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from bide.errors import ModelError
 from bide.events import ModelDelta, ReasoningDelta, TextDelta, ToolCallDelta
 from bide.functions import resolved
-from bide.messages import Block, Message, Reasoning, Text, ToolCall, Usage
+from bide.messages import Block, Message, Reasoning, Text, ToolCall, Usage, scrubbed
 from bide.models import Settings, ToolSpec
 from bide.values import encode
 
@@ -83,7 +83,7 @@ class _WordByWord:
                 for word in re.findall(r"\s*\S+|\s+", block.text):
                     yield TextDelta(word) if isinstance(block, Text) else ReasoningDelta(word)
         for index, call in enumerate(self._message.tool_calls):
-            yield ToolCallDelta(call.malformed or encode(call.arguments).decode(), index, call.name)
+            yield ToolCallDelta(call.malformed or encode(scrubbed(call.arguments)).decode(), index, call.name)
 
     async def reply(self) -> Message:
         return self._message
