@@ -6,17 +6,29 @@ import getpass
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
 
-from bide import BideError, InvalidAnswer, MissingStateKey, Rejected, Result, Run, Runner, SessionBusy, StoreError
+from bide import (
+    BideError,
+    InterruptExpired,
+    InvalidAnswer,
+    MissingStateKey,
+    Rejected,
+    Result,
+    Run,
+    Runner,
+    SessionBusy,
+    StoreError,
+)
 from bide.cli import pauses, targets
 from bide.cli.invocation import CANCELLED, FAILED, PAUSED, Invocation
 from bide.cli.progress import Progress
 from bide.cli.screen import as_text, readable
+from bide.runner.turns import blocker
 from bide.stores import MemoryStore
 
 GRACE_SECONDS = 2.0
@@ -31,6 +43,21 @@ def handling_signals(handler: Callable[[], None]) -> Iterator[None]:
     finally:
         for number, old in previous.items():
             signal.signal(number, old)
+
+
+async def until_signal(serving: Coroutine[Any, Any, None]) -> int:
+    """The first signal stops the runs at a safe point. The second leaves them as after a crash."""
+    task = asyncio.create_task(serving)
+
+    def on_signal() -> None:
+        if task.cancelling():
+            os._exit(CANCELLED)
+        task.get_loop().call_soon_threadsafe(task.cancel)
+
+    with handling_signals(on_signal), contextlib.suppress(asyncio.CancelledError):
+        await task
+        return 0
+    return CANCELLED
 
 
 def login_name() -> str | None:
@@ -54,10 +81,13 @@ class Driver:
         try:
             return self._see_through(partial(self._runner.run, targets.as_input(self._root, prompt), **options))
         except SessionBusy:
-            [last] = self._call.wait(self._runner.list_runs(session_id=options["session_id"], limit=1))
+            runs = self._call.wait(self._runner.list_runs(session_id=options["session_id"]))
+            last = blocker(reversed(runs), "error") or runs[0]
             resume, abandon = (self._call.command(name, last.run_id) for name in ("resume", "abandon"))
-            message = f"Session {last.session_id} is busy with a {last.status} run. Try `{resume}` or `{abandon}`."
-            raise BideError(message) from None
+            raise BideError(
+                f"Session {last.session_id} is busy with a {last.status} run. Try `{resume}` or `{abandon}`. "
+                "Or give --if-busy queue, alongside or replace."
+            ) from None
 
     def resume(self, run_id: str, answers: dict[str, Any]) -> int:
         return self._see_through(partial(self._runner.resume, run_id, answers, by=self._by))
@@ -76,6 +106,9 @@ class Driver:
                 result = call.wait(self._drive(partial(self._runner.resume, result.run_id, answers, by=self._by)))
             except InvalidAnswer as error:
                 self._screen.error(error)
+            except InterruptExpired as error:
+                self._screen.error(error)
+                result = call.wait(self._drive(partial(self._runner.resume, result.run_id)))
         return self._report(result) if result else FAILED
 
     async def _drive(self, begin: Callable[..., Run]) -> Result | None:
@@ -84,6 +117,8 @@ class Driver:
         run = begin(listeners=[] if self._call.json else [progress])
         with self._stopping_on_signals(run):
             await run.start()
+            if (await self._runner.info(run.run_id)).status == "queued":
+                self._screen.note((f"Run {run.run_id} is queued behind its session's unfinished run.", "yellow"))
             try:
                 result = await run
             except (Exception, SystemExit) as error:
@@ -132,12 +167,15 @@ class Driver:
     def _report(self, result: Result) -> int:
         if self._call.json:
             self._screen.json(result)
-        elif result.status == "cancelled":
-            self._screen.say(self._how_to_resume(result.run_id, "was stopped"))
+        elif result.status == "abandoned":
+            self._screen.say(f"Run {result.run_id} was abandoned.")
         elif result.status == "paused":
             pauses.present_with_commands(self._call, result, shown=int(self._call.can_ask))
             self._screen.say(f"\nRun {result.run_id} is paused.", self._lost or "")
-        return {"completed": 0, "paused": PAUSED, "cancelled": CANCELLED}[result.status]
+        elif result.status != "completed":
+            what = "was stopped" if result.status == "cancelled" else f"is {result.status}"
+            self._screen.say(self._how_to_resume(result.run_id, what))
+        return {"completed": 0, "paused": PAUSED}.get(result.status, CANCELLED)
 
     async def _report_failure(self, run_id: str, error: BaseException) -> None:
         self._screen.error(error)

@@ -8,15 +8,16 @@ import secrets
 import sys
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, get_args
 
 import click
 
 from bide import Approve, File, Interrupt, Outcome, Reject, Rerun, UnknownInterrupt, UsageError
 from bide.cli import configs, targets
 from bide.cli.driver import Driver
-from bide.cli.invocation import FAILED, Invocation, assignments, command, json_or_text
+from bide.cli.invocation import FAILED, Invocation, assignments, command, json_or_text, tenant_option
 from bide.cli.pauses import OPTIONS, edited
+from bide.runner.turns import IfBusy
 
 _session = click.option("--session", "session_id", metavar="ID", help="The conversation to start or continue.")
 _user = click.option("--user", "user_id", metavar="ID", help="Whose session and user: state this is.")
@@ -26,6 +27,13 @@ _state = click.option(
     multiple=True,
     callback=assignments,
     help="JSON if it parses, else text. Repeatable.",
+)
+_if_busy = click.option(
+    "--if-busy",
+    type=click.Choice(get_args(IfBusy)),
+    metavar="MODE",
+    default="error",
+    help="If the session has an unfinished run: error (the default), queue, replace or alongside.",
 )
 
 
@@ -38,6 +46,8 @@ _state = click.option(
 @_session
 @_user
 @_state
+@_if_busy
+@tenant_option
 def run(call: Invocation, target: str, prompt: str | None, attach: tuple[str, ...], **options: Any) -> int:
     """Start a run of an agent or a graph.
 
@@ -78,7 +88,11 @@ def _attachment(source: str) -> File:
 @_session
 @_user
 @_state
-def chat(call: Invocation, target: str, session_id: str | None, user_id: str | None, state: dict[str, Any]) -> int:
+@_if_busy
+@tenant_option
+def chat(
+    call: Invocation, target: str, session_id: str | None, user_id: str | None, state: dict[str, Any], if_busy: IfBusy
+) -> int:
     """Talk with an agent, in one session.
 
     TARGET is as for `bide run`. Each line is a message, and Ctrl-D leaves. So does a run that stays paused or is
@@ -94,7 +108,7 @@ def chat(call: Invocation, target: str, session_id: str | None, user_id: str | N
         call.screen.say((f"Ctrl-D leaves. Come back with: {again}", "dim"))
     for message in _messages(call):
         if message.strip():
-            status = driver.start(message, session_id=session_id, user_id=user_id, state=state)
+            status = driver.start(message, session_id=session_id, user_id=user_id, state=state, if_busy=if_busy)
             if status and not (status == FAILED and call.can_ask):
                 return status
             state = {}
@@ -140,10 +154,11 @@ def _decoded(data: bytes) -> str:
 @click.option("--target", metavar="TARGET", help="Where the agent is, in place of what the run remembers.")
 @configs.tools_option
 @configs.allow_option
+@tenant_option
 def resume(
     call: Invocation, run_id: str, interrupt_id: str | None, by: str | None, target: str | None, **flags: Any
 ) -> int:
-    """Go on with a paused, stopped, failed or crashed run.
+    """Go on with a paused, stopped, failed, crashed, drained or queued run.
 
     Nothing that has finished runs again. With no answer given, a terminal asks in place.
 
@@ -185,7 +200,9 @@ def _chosen(waiting: list[Interrupt], interrupt_id: str | None) -> Interrupt:
     if not matches and interrupt_id is None:
         raise UnknownInterrupt("No interrupt is waiting. Resume the run without an answer.")
     if not matches:
-        raise UnknownInterrupt(f"Interrupt {interrupt_id!r} was never asked, or is answered. Open now: {ids}.")
+        raise UnknownInterrupt(
+            f"Interrupt {interrupt_id!r} was never asked, or is answered or has expired. Open now: {ids}."
+        )
     return matches[0]
 
 

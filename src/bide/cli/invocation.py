@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import click
 import msgspec
 
-from bide.cli.screen import Screen
+from bide.cli.screen import Screen, without_passwords
 from bide.models import close_connections
 from bide.runner import Archive
 from bide.stores import RunInfo, SQLiteStore, Store, open_store
@@ -26,13 +26,15 @@ class Invocation:
     def __init__(self, screen: Screen) -> None:
         self.screen = screen
         self.store_url: str | None = None
+        self.tenant: str | None = None
         self.json = False
         self.target: str | None = None  # Set if `resume` has to be told it.
         self._loop = asyncio.Runner()
 
     @cached_property
     def store(self) -> Store:
-        return open_store(self.store_url)
+        store = open_store(self.store_url)
+        return store if self.tenant is None else Archive(store).scoped(self.tenant).store
 
     @property
     def archive(self) -> Archive:
@@ -56,9 +58,11 @@ class Invocation:
         """A command that can be pasted into a shell."""
         if self.store_url:
             url = f"sqlite:///{self.store.path}" if isinstance(self.store, SQLiteStore) else self.store_url
-            options += ("--store", url)
-        if self.target and name == "resume":
-            options += ("--target", self.target)
+            options += ("--store", without_passwords(url))
+        if self.tenant:
+            options += ("--tenant", self.tenant)
+        if name == "resume" and (self.target or not self.store.is_local):
+            options += ("--target", self.target or "TARGET")
         words = [*options, "--", argument] if argument.startswith("-") else [argument, *options]
         return shlex.join(["bide", name, *words])
 
@@ -71,17 +75,25 @@ class Invocation:
                 self.wait(self.store.close())
 
 
+def _keep(context: click.Context, option: click.Parameter, value: Any) -> None:
+    # An empty tenant is kept, to be refused: from an unset variable, it would make `prune` cover all tenants.
+    if value is not None and value is not False:
+        setattr(context.obj.screen if option.name == "tracebacks" else context.obj, str(option.name), value)
+
+
+tenant_option = click.option(
+    "--tenant", metavar="NAME", expose_value=False, callback=_keep, help="See only this tenant's runs and sessions."
+)
+
+
 def common_options() -> list[click.Parameter]:
     """They are accepted before and after the command's name."""
-
-    def keep(context: click.Context, option: click.Parameter, value: Any) -> None:
-        if value:
-            setattr(context.obj.screen if option.name == "tracebacks" else context.obj, str(option.name), value)
-
-    option = partial(click.Option, expose_value=False, callback=keep)
+    option = partial(click.Option, expose_value=False, callback=_keep)
     return [
         option(
-            ["--store", "store_url"], metavar="URL", help="sqlite:///PATH. Default: BIDE_STORE, else .bide/bide.db."
+            ["--store", "store_url"],
+            metavar="URL",
+            help="sqlite:///PATH, or a PostgreSQL or Redis URL. Default: BIDE_STORE, else .bide/bide.db.",
         ),
         option(["--json"], is_flag=True, help="Print one JSON value, and ask nothing."),
         option(["--traceback", "tracebacks"], is_flag=True, help="Show the traceback of an error in your code."),

@@ -7,10 +7,10 @@ from typing import Any, get_args
 import click
 
 from bide.cli import pauses, tree
-from bide.cli.invocation import Invocation, command
+from bide.cli.invocation import Invocation, command, tenant_option
 from bide.cli.screen import STATUS_STYLES, as_text, brief, counted, readable
 from bide.events import Status, StoredEvent
-from bide.stores import SQLiteStore
+from bide.stores import PostgresStore, RedisStore, SQLiteStore
 
 _run = click.argument("run_id", metavar="RUN")
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
@@ -21,6 +21,7 @@ _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 @click.option("--session", "session_id", metavar="ID", help="Only this session's.")
 @click.option("--user", "user_id", metavar="ID", help="Only this user's.")
 @click.option("--limit", type=click.IntRange(1, 10**9), metavar="N", default=50, help="At most this many. Default: 50.")
+@tenant_option
 def runs(call: Invocation, limit: int, **filters: Any) -> None:
     """List runs, newest first.
 
@@ -41,7 +42,9 @@ def runs(call: Invocation, limit: int, **filters: Any) -> None:
             name, status, root, started = map(set_cell_size, row[:4], widths)
             call.screen.say(name, (status, STATUS_STYLES.get(row[1], "")), root, started, (row[4], "dim"))
     else:
-        call.screen.note(f"No runs found in {getattr(call.store, 'path', 'this store')}.")
+        others = [] if call.tenant else call.wait(call.archive.tenants())
+        hint = f" For a tenant's, give --tenant: {brief(', '.join(others), 200)}" if others else ""
+        call.screen.note(f"No runs found in {getattr(call.store, 'path', 'this store')}.{hint}")
     if len(found) > limit:
         call.screen.note(("There are older runs. Raise --limit to see them.", "dim"))
 
@@ -49,6 +52,7 @@ def runs(call: Invocation, limit: int, **filters: Any) -> None:
 @command
 @_run
 @click.option("--all", "whole", is_flag=True, help="Every item of a map, and all of a long output.")
+@tenant_option
 def show(call: Invocation, run_id: str, whole: bool) -> None:
     """Draw a run as a tree, with times and tokens.
 
@@ -78,6 +82,7 @@ def show(call: Invocation, run_id: str, whole: bool) -> None:
 @command
 @_run
 @click.option("--now", is_flag=True, help="Don't wait for a safe point.")
+@tenant_option
 def cancel(call: Invocation, run_id: str, now: bool) -> None:
     """Stop a run, in whichever process it is. It can be resumed.
 
@@ -94,6 +99,7 @@ def cancel(call: Invocation, run_id: str, now: bool) -> None:
 
 @command
 @_run
+@tenant_option
 def abandon(call: Invocation, run_id: str) -> None:
     """Close an unfinished run for good, and free its session.
 
@@ -117,10 +123,12 @@ def _report(call: Invocation, run_id: str, what_happened: str) -> None:
     "--older-than", metavar="AGE", default="30d", help="Such as 90m, 12h, 30d or 2w; 0 for all. Default: 30d."
 )
 @click.option("--sessions", is_flag=True, help="Also delete sessions that have no run left and no message that recent.")
+@tenant_option
 def prune(call: Invocation, older_than: str, sessions: bool) -> None:
     """Delete old completed and abandoned runs.
 
     Runs that can be resumed stay. So do the messages and state of named sessions, unless --sessions is given.
+    Without --tenant, it covers all tenants.
 
     \b
     Example:
@@ -143,7 +151,7 @@ def prune(call: Invocation, older_than: str, sessions: bool) -> None:
 @command
 @click.argument("file")
 def backup(call: Invocation, file: str) -> None:
-    """Copy the store to a new FILE, safely while it is in use.
+    """Copy a SQLite store to a new FILE, safely while it is in use.
 
     A restored backup has forgotten what happened after it was made, so resuming from it can repeat an effect.
 
@@ -152,7 +160,12 @@ def backup(call: Invocation, file: str) -> None:
       bide backup monday.db
     """
     if not isinstance(call.store, SQLiteStore):
-        raise click.UsageError("Only a SQLite store can be backed up.")
+        advice = ""
+        if isinstance(call.store, PostgresStore):
+            advice = f" For PostgreSQL, use `pg_dump --schema={call.store.schema}`, or point-in-time recovery."
+        elif isinstance(call.store, RedisStore):
+            advice = " For Redis, use `redis-cli --rdb FILE`."
+        raise click.UsageError(f"Only a SQLite store can be backed up by bide.{advice}")
     call.wait(call.store.backup(file))
     if call.json:
         return call.screen.json({"store": str(call.store.path), "backup": file})

@@ -1,17 +1,13 @@
 """The command that serves an agent over the Model Context Protocol."""
 
-import asyncio
-import contextlib
 import os
-from collections.abc import Coroutine
-from typing import Any
 
 import click
 
 from bide import Runner
 from bide.cli import configs, targets
-from bide.cli.driver import handling_signals
-from bide.cli.invocation import CANCELLED, Invocation, command
+from bide.cli.driver import until_signal
+from bide.cli.invocation import Invocation, command, tenant_option
 
 
 @command
@@ -20,6 +16,7 @@ from bide.cli.invocation import CANCELLED, Invocation, command
 @click.option(
     "--port", type=click.IntRange(0, 65535), metavar="PORT", help="Serve HTTP on loopback. It needs BIDE_MCP_TOKEN."
 )
+@tenant_option
 def mcp(call: Invocation, target: str, port: int | None) -> int:
     """Serve an agent as an MCP tool.
 
@@ -47,22 +44,7 @@ def mcp(call: Invocation, target: str, port: int | None) -> int:
     def announce(url: str) -> None:
         call.screen.note(f"Serving {agent.name} at {url}")
 
-    return call.wait(_until_signal(server.serve_stdio() if port is None else server.serve_http(port, token, announce)))
-
-
-async def _until_signal(serving: Coroutine[Any, Any, None]) -> int:
-    """The first signal stops the runs at a safe point. The second leaves them as after a crash."""
-    task = asyncio.create_task(serving)
-
-    def on_signal() -> None:
-        if task.cancelling():
-            os._exit(CANCELLED)
-        task.get_loop().call_soon_threadsafe(task.cancel)
-
-    with handling_signals(on_signal), contextlib.suppress(asyncio.CancelledError):
-        await task
-        return 0
-    return CANCELLED
+    return call.wait(until_signal(server.serve_stdio() if port is None else server.serve_http(port, token, announce)))
 
 
 COMMANDS = [mcp]

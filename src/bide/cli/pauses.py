@@ -3,6 +3,7 @@
 import contextlib
 import sys
 from collections.abc import Iterator
+from datetime import UTC, datetime
 from typing import Any
 
 import msgspec
@@ -10,6 +11,7 @@ import msgspec
 from bide import Approve, Interrupt, Message, Outcome, Reject, Rerun, Result, UsageError
 from bide.cli.invocation import Invocation, json_or_text
 from bide.cli.screen import Screen, as_text, brief, exact, name_of, readable, stored_message
+from bide.cli.tree import local_time
 from bide.messages import Text
 from bide.stores import MemoryStore
 
@@ -35,6 +37,13 @@ def present(screen: Screen, interrupt: Interrupt) -> None:
     screen.say((_HEADINGS[interrupt.kind], "yellow"), (f"  {' › '.join(interrupt.path)}", "dim"))
     for line in lines:
         screen.say(("│ ", "yellow"), line)
+    if interrupt.expires_at:  # Outside the bar, where no argument can pass for it.
+        wording = "It expired at {}, so it" if has_expired(interrupt) else "It expires at {}, and then"
+        screen.say(wording.format(local_time(interrupt.expires_at)), " counts as rejected.")
+
+
+def has_expired(interrupt: Interrupt) -> bool:
+    return interrupt.expires_at is not None and interrupt.expires_at <= datetime.now(UTC)
 
 
 def present_with_commands(call: Invocation, result: Result, shown: int = 0) -> None:
@@ -42,8 +51,9 @@ def present_with_commands(call: Invocation, result: Result, shown: int = 0) -> N
     for index, interrupt in enumerate(result.interrupts[:MOST_SHOWN]):
         if index >= shown:
             present(call.screen, interrupt)
-        for options in () if isinstance(call.store, MemoryStore) else OPTIONS[interrupt.kind]:
-            call.screen.say("  ", call.command("resume", result.run_id, "--id", interrupt.id, *options))
+        ways = [()] if has_expired(interrupt) else [("--id", interrupt.id, *way) for way in OPTIONS[interrupt.kind]]
+        for options in () if isinstance(call.store, MemoryStore) else ways:
+            call.screen.say("  ", call.command("resume", result.run_id, *options))
     if (more := len(result.interrupts) - MOST_SHOWN) > 0:
         call.screen.say(f"\nAnd {more:,} more. For all of them: {call.command('show', result.run_id, '--json')}")
 

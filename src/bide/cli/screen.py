@@ -23,17 +23,24 @@ if TYPE_CHECKING:
 Part = str | tuple[str, str]
 """Text, or text and its style: `"bold"`, `"dim"` or a colour."""
 
-STATUS_STYLES = {"completed": "green", "paused": "yellow", "cancelled": "yellow", "failed": "red", "crashed": "red"}
+STATUS_STYLES = {"completed": "green", "failed": "red", "crashed": "red"}
+STATUS_STYLES |= dict.fromkeys(["paused", "cancelled", "queued", "drained"], "yellow")
 # Controls, bidirectional marks and surrogates. Each is escaped by itself, so it can't matter where a stream is split.
 _ACTIVE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 # Unicode calls these printable, but they draw nothing.
 _BLANK = re.compile(
     r"[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0\U000e0100-\U000e01ef]"
 )
+_PASSWORD = re.compile(r"(\w://[^\s:/@]*:)\S*(?=@)|([?&]\w*password=)[^\s&]*")
 
 
 class OutputError(BideError):
     """Standard output can't be written."""
+
+
+def without_passwords(text: str) -> str:
+    """Those in URLs. A store's may reach any message, as when it is typed in the wrong place."""
+    return _PASSWORD.sub(lambda match: f"{match[1] or match[2]}***", text)
 
 
 def _escaped(character: str) -> str:
@@ -137,8 +144,9 @@ class Screen:
 
     def error(self, error: BaseException | str, context: str = "") -> None:
         if self.tracebacks and not isinstance(error, str):
-            self.note("".join(traceback.format_exception(error)).rstrip())
-        self.note(("bide: ", "red"), brief(context + (error if isinstance(error, str) else describe(error)), 1000))
+            self.note(without_passwords("".join(traceback.format_exception(error)).rstrip()))
+        text = context + (error if isinstance(error, str) else describe(error))
+        self.note(("bide: ", "red"), brief(without_passwords(text[:10_000]), 1000))
 
     def json(self, value: Any) -> None:
         self.say(json.dumps(msgspec.to_builtins(value)))

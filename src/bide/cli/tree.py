@@ -41,6 +41,7 @@ def draw(screen: Screen, info: RunInfo, result: Result, events: list[e.StoredEve
     status = result.status, STATUS_STYLES.get(result.status, "")
     screen.say((info.run_id, "bold"), "  ", status, f"  {_duration(tree.clock)}  {_tokens(result.usage)}")
     user = f", user {info.user_id}" if info.user_id else ""
+    user += f", tenant {info.tenant}" if info.tenant else ""
     screen.say((f"started {local_time(info.created)}, session {info.session_id}{user}", "dim"))
     screen.write(*_lines(tree.nodes[""], shutil.get_terminal_size().columns if screen.out.isatty() else 10**6))
 
@@ -129,6 +130,12 @@ def _remark(event: e.StoredEvent) -> tuple[str, str] | None:
         case e.Answered():
             by = f" by {event.by}" if event.by else ""
             return f"answered{by} at {local_time(event.time)}: {brief(event.answer)}", "green"
+        case e.Received(message=message):
+            content = " ".join([message.text, *(media.label for media in message.media)])
+            return f"received at {local_time(event.time)}: {brief(content)}", "green"
+        case e.ArtifactChanged():
+            change = f"saved as version {event.version}" if event.version else "deleted"
+            return f"artifact {name_of(event.name)} {change}", "magenta"
         case e.Branched():
             names = ("END" if name == "__end__" else name for name in event.targets)
             return f"branch to {brief(', '.join(names)) or 'nothing'}", ""

@@ -183,7 +183,8 @@ class McpServer:
         store = self._runner.store
         if not (isinstance(store, SQLiteStore) and self._runner.target):
             return self.by_application_text
-        command = shlex.join(["bide", "resume", run_id, "--store", f"sqlite:///{store.path}"])
+        tenant = ["--tenant", store.tenant] if store.tenant else []
+        command = shlex.join(["bide", "resume", run_id, "--store", f"sqlite:///{store.path}", *tenant])
         return self.by_command_text.format(command=command)
 
 
