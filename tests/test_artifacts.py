@@ -227,7 +227,7 @@ async def test_nodes_hooks_and_inner_agents_share_the_files(store):
 
     options = {"instruction": "{artifact.brief.md}", "middleware": [Middleware(before_tool=log)]}
     inner = scripted(ToolCall("pay"), "Done.", tools=[pay], **options)
-    runner, files = await opened(Chain("flow").then(first).then(inner).compile(), store)
+    runner, files = await opened(Chain("flow").append(first).append(inner).compile(), store)
     await answer(runner, await runner.run("Go", **MEI), Approve())
     assert requests_of(inner)[-1].instruction == "Be {brief}."
     assert {file.name: file.version for file in await files.list()} == {"brief.md": 1, "log": 1}
