@@ -134,7 +134,7 @@ async def test_a_cancel_during_the_commit_that_starts_a_call_leaves_no_doubt(whe
     store = WatchedStore(before=cancel)
     runner = Runner(agent, store=store)
     if when == "after":
-        store.before, store.after = None, lambda batch: b'["try",' in batch.records and run._stop("now")
+        store.before, store.after = None, lambda batch: b'["try",' in batch.records and run._control.stop("now")
     run = runner.run("go", run_id="r")
     waiter = asyncio.ensure_future(run)
     await asyncio.wait([waiter])

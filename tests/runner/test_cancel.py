@@ -254,11 +254,12 @@ async def test_repeated_requests_only_tighten(later, expected, order):
 async def test_a_looser_request_from_elsewhere_does_not_replace_a_tighter_one(store):
     gate = Gate()
     async with Runner(scripted(HOLD, tools=[gate.hold]), store=store) as runner:
-        await runner.run("go", run_id="r").start()
+        handle = await runner.run("go", run_id="r").start()
         await gate.reached()
         await store.request_stop("r", "safe_point")
         await store.request_stop("r", "after_model")
-        assert await store.stop_requests() == {"r": "safe_point"}
+        owner = handle._control.execution.owner
+        assert await store.stop_requests([owner]) == {owner: "safe_point"}
 
 
 @pytest.mark.parametrize("when", SAFE_MODES)

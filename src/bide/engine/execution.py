@@ -61,7 +61,11 @@ class Execution:
     async def acquire(self, write: Callable[[RunInfo, int, Batch], Any]) -> None:
         """Take the run with the records added so far. `write` is the store's `create` or `claim`."""
         batch, end = self._take_batch()
-        await write(self.info, self.owner, batch)
+        try:
+            await write(self.info, self.owner, batch)
+        except BaseException:
+            await self.store.release(self.owner)  # The write may have gone through.
+            raise
         self.position, self.committed = batch.position + 1, end
 
     def refresh(self, key: str) -> None:

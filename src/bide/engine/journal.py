@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from msgspec import Raw
+from msgspec.structs import replace
 
 from bide.engine import records as r
 from bide.engine.repeats import restored
@@ -82,7 +83,6 @@ class Question:
     step: Step
     asked: r.Asked
     answer: Raw | None = None
-
     by: str | None = None
 
     @property
@@ -100,6 +100,7 @@ class Journal:
     stopped: r.Stopped | None = None
     inbox: Sequence[bytes] = ()  # As it was when the run was loaded.
     received = 0
+    not_before = 0  # New writes are dated after those of the runs beside this one, whatever the clock says.
 
     def __init__(self, records: Iterable[r.Record] = (), state: dict[str, bytes] | None = None) -> None:
         self.records: list[r.Record] = []
@@ -126,7 +127,13 @@ class Journal:
         for record in records:
             self.add(record)
 
+    @property
+    def has_begun(self) -> bool:
+        return bool(self.root.children)
+
     def add(self, record: r.Record) -> None:
+        if self.not_before and isinstance(record, r.Wrote) and record.time < self.not_before:
+            record = replace(record, time=self.not_before)
         self.records.append(record)
         self.fold(record)
 

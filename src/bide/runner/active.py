@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from bide.engine.tasks import wait_out
 from bide.errors import StoreError
 from bide.functions import in_thread
+from bide.runner.control import Control
 from bide.runner.recovery import Recovery
 from bide.stores import RunInfo, Store
 
@@ -23,7 +24,7 @@ class _OnLoop:
 
     def __init__(self, store: Store) -> None:
         self.runs: set[Run] = set()
-        self.queued: dict[tuple[str, str], set[Run]] = {}
+        self.queued: dict[tuple[str, str], set[Control]] = {}
         self.poll: asyncio.Task[None] | None = None
         self._store = store
         self._schedule()
@@ -37,10 +38,10 @@ class _OnLoop:
         self._schedule()
 
     async def _pass_on_requests(self) -> None:
-        runs = {run._execution.owner: run for run in self.runs if run._execution}
+        runs = {run._control.execution.owner: run for run in self.runs if run._control.execution}
         with contextlib.suppress(StoreError):  # The runs meet that error at their next commit.
             for owner, when in (await self._store.stop_requests(runs) if runs else {}).items():
-                runs[owner]._cancel(when)
+                runs[owner]._control.cancel(when)
 
 
 class ActiveRuns:
@@ -82,17 +83,17 @@ class ActiveRuns:
     def wake(self, moved: RunInfo) -> None:
         """The runs that are queued in a session may be next."""
         on_loop = self._loops.get(asyncio.get_running_loop())
-        for run in on_loop.queued.get((moved.tenant, moved.session_id), ()) if on_loop else ():
-            run._wake()
+        for control in on_loop.queued.get((moved.tenant, moved.session_id), ()) if on_loop else ():
+            control.wake()
 
     @contextlib.contextmanager
-    def queued(self, run: "Run", info: RunInfo) -> Iterator[None]:
+    def queued(self, control: Control, info: RunInfo) -> Iterator[None]:
         by_session, key = self._loops[asyncio.get_running_loop()].queued, (info.tenant, info.session_id)
-        by_session.setdefault(key, set()).add(run)
+        by_session.setdefault(key, set()).add(control)
         try:
             yield
         finally:
-            by_session[key].remove(run)
+            by_session[key].remove(control)
             if not by_session[key]:
                 del by_session[key]
 

@@ -15,12 +15,13 @@ async def enter(scope: Scope, root: BaseAgent) -> None:
     await Visit(
         None, scope, Seat(root), Entry(route=route_of_next_turn(root, execution.environment.history)), input
     ).run()
-    for step in list(scope.step.children.values())[1:]:
-        await Visit(None, scope, Seat(root).find(step.name) or Seat(root), Entry(declared=True), input).run()
+    for _ in range(len(scope.step.children) - 1):  # These have their routes in the journal.
+        await Visit(None, scope, Seat(root), Entry(), input).run()
     while execution.inbox_size > (received := journal.received):
         scope.safe_point()
         if seat := _last_speaker(journal, root):
-            await Visit(None, scope, seat, Entry(declared=True), input).run()
+            # By way of the root, so that the budgets and guards of the agents above it hold.
+            await Visit(None, scope, Seat(root), Entry(route=_route_to(seat)), input).run()
         if journal.received == received:  # No model is there to read them, so the session's next run does.
             await execution.receive(scope.step)
 
@@ -32,3 +33,7 @@ def _last_speaker(journal: Journal, root: BaseAgent) -> Seat | None:
             if seat and history.own_conversation(step.parent) is None:
                 return seat
     return None
+
+
+def _route_to(seat: Seat) -> tuple[str, ...]:
+    return (*_route_to(seat.parent), seat.agent.name) if seat.parent else ()

@@ -13,10 +13,12 @@ from bide.engine.repeats import restored
 from bide.errors import StoreError
 from bide.events import LiveEvent
 from bide.runner.projection import Projection
+from bide.runner.stored import readable
 from bide.stores import RunInfo, Store
 
 FIRST_POLL_SECONDS = 0.02
 FOLLOW_SECONDS = 0.25
+RETRY_SECONDS = 0.5
 OUTAGE_SECONDS = 60
 Notify = Callable[[int, LiveEvent | None], None]
 """Takes the `seq` of the latest stored event, and a live event that came after it, if any."""
@@ -43,6 +45,7 @@ class Follower:
     on_commit: Callable[[], None] | None = None
     on_live_event: Callable[[LiveEvent], None] | None = None
     position = 0
+    _failing_since: float | None = None
 
     def __init__(self, store: Store, info: RunInfo) -> None:
         self.info, self.journal, self._store = info, Journal(), store
@@ -63,25 +66,25 @@ class Follower:
         return stopped if stopped and stopped.status not in ("queued", "drained") else None
 
     async def fetch(self) -> None:
-        """It sits out a restart of the store, since the run may well do so too."""
-        loop = asyncio.get_running_loop()
-        deadline = loop.time() + OUTAGE_SECONDS
-        while True:
-            try:
-                run = await self._store.load(self.info.run_id, self.position + len(self._unread))
-                break
-            except StoreError:
-                if loop.time() > deadline:
-                    raise
-                await asyncio.sleep(0.5)
+        run = await self._store.load(self.info.run_id, self.position + len(self._unread))
         self.info = run.info
         self._unread += run.batches
+
+    async def sit_out(self, error: StoreError) -> None:
+        """Wait a little for a store that is restarting, as the run may well do. If it stays away, raise the error."""
+        time = asyncio.get_running_loop().time()
+        self._failing_since = self._failing_since or time
+        if time - self._failing_since >= OUTAGE_SECONDS:
+            raise error
+        await self._sleep(RETRY_SECONDS)
 
     def read(self) -> bool:
         """Add the next batch that was fetched, if there is one."""
         if not self._unread:
             return False
-        self.journal.extend(decode_batch(next(restored([self._unread.popleft()], self._media))))
+        with readable(self.info):
+            self.journal.extend(decode_batch(next(restored([self._unread[0]], self._media))))
+        self._unread.popleft()
         self.position, self._delay = self.position + 1, FIRST_POLL_SECONDS
         if self.on_commit:
             self.on_commit()
@@ -96,10 +99,7 @@ class Follower:
 
     async def go_on(self, shortest: float, longest: float) -> None:
         """Wait for news, and read it, up to the end of the stretch. Quiet polls come ever more slowly."""
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(min(max(self._delay, shortest), longest)):
-                await self._woken.wait()
-        self._woken.clear()
+        await self._sleep(min(max(self._delay, shortest), longest))
         self._delay = min(self._delay * 1.5, longest)
         if not self._notices:
             await self.fetch()
@@ -109,6 +109,13 @@ class Follower:
             seq, event = self._notices.popleft()
             if await self._read_until(seq) and event and self.on_live_event:
                 self.on_live_event(event)
+        self._failing_since = None
+
+    async def _sleep(self, seconds: float) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._woken.wait()
+        self._woken.clear()
 
     async def _read_until(self, seq: int) -> bool:
         """Returns whether it has got just that far. A live event that is overtaken has lost its place."""

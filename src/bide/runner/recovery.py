@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import logging
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -35,7 +36,8 @@ class Recovery:
         self._tried: dict[tuple[str, str], _Tried] = {}
         self._taking: dict[tuple[str, str], asyncio.Task[None]] = {}
         self._woken = asyncio.Event()
-        self._task = asyncio.create_task(self._sweep_for_ever(), name="bide-recovery")
+        # It may be started by one tenant's request, whose context variables are not for the runs of others.
+        self._task = asyncio.create_task(self._sweep_for_ever(), name="bide-recovery", context=contextvars.Context())
 
     @property
     def is_alive(self) -> bool:
@@ -54,10 +56,7 @@ class Recovery:
 
     def session_moved(self, run: RunInfo) -> None:
         for tried in self._tried.values():
-            if tried.run.status == "queued" and (tried.run.tenant, tried.run.session_id) == (
-                run.tenant,
-                run.session_id,
-            ):
+            if tried.run.status == "queued" and tried.run.session_id == run.session_id:
                 tried.again_at = 0
                 self._woken.set()
 
@@ -79,8 +78,15 @@ class Recovery:
         tenant, now = self._runner.store.tenant, asyncio.get_running_loop().time()
         runs = {(run.tenant, run.run_id): run for run in due if tenant in ("", run.tenant)}
         self._tried = {key: self._tried.get(key) or _Tried(run) for key, run in runs.items()}
+        # A handle takes its own run's turn, since only it has that run's deps and listeners.
+        held = {(run._runner.store.tenant, run.run_id) for run in self._runner._active.here()} if runs else set()
         for key, tried in self._tried.items():
-            if key not in self._taking and tried.again_at <= now and len(self._taking) < MOST_AT_ONCE:
+            if (
+                key not in self._taking
+                and key not in held
+                and tried.again_at <= now
+                and len(self._taking) < MOST_AT_ONCE
+            ):
                 tried.rest = min(tried.rest * 2, LONGEST_REST_SECONDS)
                 tried.again_at = now + tried.rest
                 self._taking[key] = asyncio.create_task(self._advance(key, tried))

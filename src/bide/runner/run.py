@@ -2,52 +2,26 @@
 
 import asyncio
 import contextlib
-import functools
 import logging
 from collections.abc import AsyncIterator, Callable, Generator, Sequence
-from typing import TYPE_CHECKING, Any, Generic, Literal, get_args
+from typing import TYPE_CHECKING, Any, Generic
 
 from bide.agents.base import T_co
-from bide.agents.middleware import hook
-from bide.agents.visit import PLACE_NOTES
-from bide.engine import failures
-from bide.engine.execution import Execution, Pause, shared_now
-from bide.engine.records import Failed, Record, Stopped, now
-from bide.engine.scope import Paused, Scope
 from bide.engine.tasks import wait_out
-from bide.errors import BideError, RunBusy, UsageError
-from bide.events import Event, Status
-from bide.functions import resolved
-from bide.runner import entering
-from bide.runner.feed import Broadcast, Listener, call_listener
-from bide.runner.following import FOLLOW_SECONDS, Follower
-from bide.runner.opening import Opening, Takeover, TurnTaken
-from bide.runner.stored import LoadedRun, Result, result_of
+from bide.events import Event
+from bide.runner.control import Cancelled, Control, check_when
+from bide.runner.feed import Listener, call_listener
+from bide.runner.opening import Opening, open_stretch
+from bide.runner.owning import own
+from bide.runner.stored import Result
+from bide.runner.waiting import Waiting
 from bide.stores import When
-from bide.stores.base import tightened
 
 if TYPE_CHECKING:
     from bide.runner.runner import Runner
 
 log = logging.getLogger("bide")
 LISTENER_GRACE_SECONDS = 1
-Cancelled = Literal["cancelled", "timed_out", "finished"]
-
-
-def check_when(when: When) -> None:
-    if when not in get_args(When):
-        raise UsageError(f"`when` is one of {', '.join(map(repr, get_args(When)))}, not {when!r}.")
-
-
-def _summary(error: Exception) -> str:
-    where = [note for note in getattr(error, "__notes__", ()) if note.startswith(PLACE_NOTES)]
-    return "\n".join([str(failures.store(error)), *where])
-
-
-def _failure_of(records: list[Record], stopped: Stopped) -> Exception:
-    """The error that failed a run in another process."""
-    last = records[-2]
-    return failures.rebuild(last.failure) if isinstance(last, Failed) and last.step == 0 else BideError(stopped.error)
 
 
 class Run(Generic[T_co]):
@@ -56,16 +30,10 @@ class Run(Generic[T_co]):
     def __init__(self, runner: "Runner", run_id: str, opening: Opening, listeners: Sequence[Listener]) -> None:
         self.run_id = run_id
         self._runner, self._opening, self._listeners = runner, opening, listeners
-        self._broadcast = Broadcast()
+        self._control = Control()
         self._driver: asyncio.Task[None] | None = None
-        self._root: asyncio.Task[Any] | None = None
-        self._execution: Execution | None = None
-        self._opened, self._saved = asyncio.Event(), asyncio.Event()
-        self._stops: set[When] = set()
-        self._follower: Follower | None = None  # While it is queued, or somebody else executes it.
-        self._timed_out = self._given_up = self._was_opened = self._is_awaited = False
-        self._is_cancelled = False  # Somebody asked for that, which outweighs a drain.
-        self._is_drained = self._is_left = False
+        self._saved = asyncio.Event()
+        self._timed_out = self._given_up = False
         self._result: Result | None = None
         self._error: BaseException | None = None
 
@@ -76,8 +44,8 @@ class Run(Generic[T_co]):
     async def start(self) -> "Run[T_co]":
         """Return once the run's start, or its answers, are stored."""
         self._launch()
-        await self._opened.wait()
-        if not self._was_opened and self._error:
+        await self._control.opened.wait()
+        if not self._control.was_opened and self._error:
             raise self._error
         return self
 
@@ -85,9 +53,9 @@ class Run(Generic[T_co]):
         return self._wait().__await__()
 
     def __aiter__(self) -> AsyncIterator[Event]:
-        feed = self._broadcast.feed()
+        feed = self._control.broadcast.feed()
         self._launch()
-        self._wake()
+        self._control.wake()
         return feed
 
     async def cancel(self, when: When = "safe_point", timeout: float | None = 30) -> Cancelled:
@@ -98,7 +66,7 @@ class Run(Generic[T_co]):
         check_when(when)
         if self._saved.is_set():
             return "finished"
-        self._cancel(when)
+        self._control.cancel(when)
         self._launch()
         if timeout is not None:
             self._after(timeout, self._time_out)  # The deadline holds even if this caller goes away.
@@ -108,8 +76,8 @@ class Run(Generic[T_co]):
         return "timed_out" if self._timed_out else "cancelled"
 
     async def _wait(self) -> Result:
-        driver, self._is_awaited = self._launch(), True
-        self._wake()
+        driver, self._control.is_awaited = self._launch(), True
+        self._control.wake()
         try:
             await asyncio.shield(driver)
         except asyncio.CancelledError:
@@ -126,29 +94,21 @@ class Run(Generic[T_co]):
             self._runner._add(self)
         return self._driver
 
-    def _cancel(self, when: When) -> None:
-        self._is_cancelled = True
-        self._stop(when)
-
     def _drain(self, timeout: float | None) -> None:
         """Stop at a safe point, for another process to take over."""
-        self._is_drained = self._is_left = True
-        self._stop("safe_point")
+        self._control.is_drained = self._control.is_left = True
+        self._control.stop("safe_point")
         if timeout is not None:
             self._after(timeout, self._time_out)
 
     def _leave(self) -> None:
         """The runner is closing. A run that it only follows stays as it is."""
-        self._is_left = True
+        self._control.is_left = True
         self._give_up()
-
-    def _wake(self) -> None:
-        if self._follower:
-            self._follower.wake()
 
     def _give_up(self) -> None:
         """Stop now, and give listeners only a moment to catch up."""
-        self._stop("now")
+        self._control.stop("now")
         self._given_up = True
         if self._saved.is_set() and self._driver and not self._driver.done():
             self._after(LISTENER_GRACE_SECONDS, self._driver.cancel)  # It passes that on to them.
@@ -160,170 +120,32 @@ class Run(Generic[T_co]):
         driver.add_done_callback(lambda _: timer.cancel())
 
     def _time_out(self) -> None:
-        self._timed_out = self._timed_out or "now" not in self._stops
-        self._stop("now")
-
-    def _stop(self, when: When) -> None:
-        self._stops.add(when)
-        self._wake()
-        if execution := self._execution:
-            if when != "now":
-                execution.stop_at.update(["after_model", "after_tools"] if when == "safe_point" else [when])
-            elif not execution.cancelled:
-                execution.cancelled = True
-                if self._root:
-                    self._root.cancel()
+        self._timed_out = self._timed_out or "now" not in self._control.stops
+        self._control.stop("now")
 
     async def _drive(self) -> None:
         """It outlives a cancellation of the agents' task, so that the run's end is always saved."""
-        feeds = [(listener, self._broadcast.feed()) for listener in self._listeners]
+        feeds = [(listener, self._control.broadcast.feed()) for listener in self._listeners]
         listening = [asyncio.create_task(call_listener(*pair)) for pair in feeds]
         try:
-            await self._own()
+            self._result = await self._run_stretch()
         except BaseException as error:
             self._error = error
         finally:
-            self._opened.set()
+            self._control.opened.set()
             self._saved.set()
-            self._broadcast.close(self._error)
+            self._control.broadcast.close(self._error)
             if self._given_up:
                 self._give_up()
             with contextlib.suppress(asyncio.CancelledError):
                 await wait_out(listening)
             await self._runner._active.remove(self)
 
-    async def _own(self) -> None:
-        execution, first_record = await self._open(self._opening)
-        if execution.journal.stopped:  # It is queued.
-            with self._runner._active.queued(self, execution.info):
-                taken = await self._follow(execution, first_record)
-            if taken is None:
-                return
-            execution, first_record = taken
-        try:
-            execution.outside |= await shared_now(execution.store, execution.info, execution.journal)
-            self._execution, self._follower = execution, None
-            self._broadcast.attach(execution, first_record)
-            self._set_opened()
-            for when in list(self._stops):
-                self._stop(when)
-            while True:
-                status, error = await self._execute(execution)
-                if await execution.finish(Stopped(now(), status, _summary(error) if error else None)):
-                    break
-        finally:
-            self._runner._active.threads += execution.abandoned_threads
-            if execution.lost or not execution.journal.stopped:
-                execution.lost = True
-                await execution.store.release(execution.owner)
-            self._runner._session_moved(execution.info)
-            if self._execution and self._runner.middleware:
-                await self._after_run(execution)
-        if failure := execution.error or error:
-            raise failure
-        status = "cancelled" if status == "drained" else status  # It is so here, though it goes on elsewhere.
-        self._result = result_of(execution.info, status, execution.journal, execution.outside, self._runner.root)
-
-    async def _open(self, opening: Opening) -> tuple[Execution, int]:
-        """Store the records that open a stretch. Returns the execution, and how many records came before those."""
-        while True:
-            execution = await opening.prepare()
-            first_record = execution.committed
-            try:
-                await execution.acquire(opening.write)
-                return execution, first_record
-            except TurnTaken:
-                continue
-            except BaseException:
-                await execution.store.release(execution.owner)
-                raise
-
-    def _set_opened(self) -> None:
-        self._was_opened = True
-        self._opened.set()
-
-    async def _follow(self, queued: Execution, first_record: int) -> tuple[Execution, int] | None:
-        """Watch the run until its turn comes, and take it. If somebody else ends the stretch, take its result."""
-        runner, dispatcher = self._runner, self._runner._dispatcher
-        follower = self._follower = Follower(queued.store, queued.info)
-        await follower.fetch()
-        while follower.position < queued.position and follower.read():
-            pass
-        self._broadcast.attach(follower, first_record)
-        async with dispatcher.watch(queued.info, follower.notify) if dispatcher else contextlib.nullcontext():
-            if dispatcher:
-                await dispatcher.dispatch(queued.info)
-            self._set_opened()
-            while not follower.stopped and (self._is_cancelled or not self._is_left):
-                if self._stops:
-                    await self._pass_on_stop(follower)
-                elif not dispatcher and follower.info.status != "running":
-                    with contextlib.suppress(RunBusy):
-                        execution, _ = await self._open(
-                            Takeover(runner, self.run_id, {}, None, self._opening.deps, None)
-                        )
-                        return execution, follower.committed
-                is_wanted = self._is_awaited or self._stops or self._broadcast.is_read
-                if dispatcher and not self._stops:  # Its notices come sooner than a poll, and in order.
-                    await follower.go_on(1, 2 if is_wanted else 30)
-                else:
-                    await follower.go_on(0, FOLLOW_SECONDS if is_wanted else 1)
-        await self._take_result(follower)
-        return None
-
-    async def _pass_on_stop(self, follower: Follower) -> None:
-        store, when = self._runner.store, functools.reduce(tightened, self._stops)
-        if not await store.request_stop(self.run_id, when) and follower.info.status != "running":
-            with contextlib.suppress(RunBusy):
-                await self._runner._mark(follower.info, follower.position, "cancelled")
-
-    async def _take_result(self, follower: Follower) -> None:
-        runner, stopped = self._runner, follower.stopped
-        if stopped and stopped.status == "failed":
-            raise _failure_of(follower.journal.records, stopped)
-        run = await LoadedRun.load(runner.store, self.run_id, runner._prompts, follower.position)
-        shared = await shared_now(runner.store, run.info, run.journal)
-        status = stopped.status if stopped else follower.info.status
-        self._result = result_of(run.info, status, run.journal, shared, runner.root)
-
-    async def _after_run(self, execution: Execution) -> None:
-        stopped, root = execution.journal.stopped, self._runner.root
-        status = stopped.status if stopped and not execution.lost else "crashed"
-        for plugin in reversed(self._runner.middleware):
-            if after_run := hook(plugin, "after_run"):
-                try:
-                    await resolved(
-                        after_run(result_of(execution.info, status, execution.journal, execution.outside, root))
-                    )
-                except Exception:
-                    log.exception("The after_run of %s failed", type(plugin).__name__)
-
-    async def _execute(self, execution: Execution) -> tuple[Status, Exception | None]:
-        scope, root = Scope(execution, execution.journal.root), self._runner.root
-
-        async def enter() -> BaseException | None:
-            try:
-                await entering.enter(scope, root)
-            except BaseException as error:
-                return error
-            return None
-
-        self._root = task = asyncio.create_task(enter())
-        while not task.done():
-            try:
-                await asyncio.wait([task])
-            except asyncio.CancelledError:  # The event loop is shutting down.
-                self._stop("now")
-        ending = asyncio.CancelledError() if task.cancelled() else task.result()
-        if execution.error:
-            return "failed", execution.error
-        if isinstance(ending, Exception):
-            scope.fail(ending)
-            return "failed", ending
-        if isinstance(ending, Pause | asyncio.CancelledError):
-            if self._is_drained and not self._is_cancelled:
-                return "paused" if isinstance(ending, Pause) and scope.paused == Paused.FOR_ANSWER else "drained", None
-            return "paused" if isinstance(ending, Pause) and not self._stops else "cancelled", None
-        if ending:
-            raise ending  # Such as SystemExit. The run is left as after a crash.
-        return "completed", None
+    async def _run_stretch(self) -> Result:
+        stretch = await open_stretch(self._opening)
+        if stretch.execution.journal.stopped:  # It is queued.
+            waiting = Waiting(self._runner, stretch, self._control, self._opening.deps)
+            if (turn := await waiting.until_turn()) is None:
+                return await waiting.result()
+            stretch = turn
+        return await own(self._runner, stretch, self._control)

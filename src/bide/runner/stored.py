@@ -1,6 +1,7 @@
 """A stored run, read together with what its session held before it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from itertools import chain
@@ -12,7 +13,7 @@ from msgspec import Raw, Struct
 from bide.agents import conversation, history
 from bide.agents.base import BaseAgent, Seat, T_co
 from bide.agents.live import path_of
-from bide.agents.payloads import AGENT_OUTCOME, CALL, INPUT, MESSAGE
+from bide.agents.payloads import AGENT_OUTCOME, CALL, ENTRY, INPUT, MESSAGE
 from bide.agents.prompts import Prompts
 from bide.agents.usage import Ledger
 from bide.engine.journal import Journal, Question
@@ -49,13 +50,19 @@ class Result(Struct, Generic[T_co], frozen=True, kw_only=True):
     error: str | None = None
 
 
-def journal_of(run: StoredRun) -> Journal:
+@contextmanager
+def readable(info: RunInfo) -> Iterator[None]:
     try:
-        journal = Journal.load(run.batches)
+        yield
     except (msgspec.DecodeError, LookupError) as error:
         raise StoreError(
-            f"The journal of run {run.info.run_id!r} is corrupt ({error}). Restore the store from a backup."
+            f"The journal of run {info.run_id!r} is corrupt ({error}). Restore the store from a backup."
         ) from None
+
+
+def journal_of(run: StoredRun) -> Journal:
+    with readable(run.info):
+        journal = Journal.load(run.batches)
     journal.inbox = run.inbox
     return journal
 
@@ -109,31 +116,50 @@ class Past:
 
     messages: list[Message] = field(default_factory=list)
     state: dict[str, bytes] = field(default_factory=dict)
+    written: int = 0  # The time of the latest write.
 
     @classmethod
-    def of(cls, journals: Iterable[Journal], prompts: Prompts) -> "Past":
+    def of(cls, journals: Sequence[Journal], prompts: Prompts) -> "Past":
         """`journals` are by turn, from the first."""
-        messages, turns = list[Message](), list[list[Wrote]]()
+        messages = list[Message]()
         for journal in journals:
             if isinstance(journal.records[0], Kept) or (journal.stopped and journal.stopped.status in FINISHED):
                 messages += messages_of(journal, prompts)
             else:
                 messages += conversation.paired(messages_of(journal), prompts._replace(not_run=prompts.pending))
-            turns.append(list(session_writes(journal)))
-            if seen := _seen_by(journal):  # Runs that overlapped wrote in the order of time, not of their turns.
-                first = min(seen)
-                together = sorted(chain.from_iterable(turns[first:]), key=lambda write: write.time)
-                turns[first:] = [together, *([] for _ in turns[first + 1 :])]
-        versions, lists = Versions({}), set[str]()
-        for write in chain.from_iterable(turns):
-            if write.change == "append" and write.key not in lists:  # A run beside this one had replaced the list.
-                write = msgspec.structs.replace(write, change="set")
-            (lists.add if memoryview(write.value)[0] == ord("[") else lists.discard)(write.key)
-            versions.add(write)
-        return cls(messages, versions.snapshot())
+        return cls(messages, *session_state(journals))
 
 
-def _seen_by(journal: Journal) -> dict[int, int]:
+def session_state(journals: Iterable[Journal]) -> tuple[dict[str, bytes], int]:
+    """The state that a session's turns leave, and the time of its latest write."""
+    turns = list[list[Wrote]]()
+    for journal in journals:
+        turns.append(list(session_writes(journal)))
+        if seen := seen_by(journal):  # Runs that overlapped wrote in the order of time, not of their turns.
+            first = min(seen)
+            turns[first:] = [_by_time(turns[first:]), *([] for _ in turns[first + 1 :])]
+    versions, lists, written = Versions({}), set[str](), 0
+    for write in chain.from_iterable(turns):
+        if write.change == "append" and write.key not in lists:  # A run beside this one had replaced the list.
+            write = msgspec.structs.replace(write, change="set")
+        (lists.add if memoryview(write.value)[0] == ord("[") else lists.discard)(write.key)
+        versions.add(write)
+        written = max(written, write.time)
+    return versions.snapshot(), written
+
+
+def _by_time(turns: list[list[Wrote]]) -> list[Wrote]:
+    """One run's writes of a key keep their order, even if it has moved to a machine whose clock is behind."""
+    timed = list[tuple[int, Wrote]]()
+    for writes in turns:
+        latest: dict[str, int] = {}
+        for write in writes:
+            latest[write.key] = time = max(latest.get(write.key, 0), write.time)
+            timed.append((time, write))
+    return [write for _, write in sorted(timed, key=lambda pair: pair[0])]
+
+
+def seen_by(journal: Journal) -> dict[int, int]:
     return _decode_seen(journal.notes[SEEN]) if SEEN in journal.notes else {}
 
 
@@ -156,8 +182,8 @@ class LoadedRun:
     def of(
         cls, info: RunInfo, journal: Journal, position: int, earlier: list[StoredRun], prompts: Prompts
     ) -> "LoadedRun":
-        seen = _seen_by(journal)
-        past = Past.of((journal_of(_first(run, seen.get(turn))) for turn, run in enumerate(earlier)), prompts)
+        seen = seen_by(journal)
+        past = Past.of([journal_of(_first(run, seen.get(turn))) for turn, run in enumerate(earlier)], prompts)
         journal.state.rebase(past.state)
         return cls(info, journal, position, past)
 
@@ -180,7 +206,8 @@ def result_of(
         first, *follow_ups = journal.root.children.values()
         outcome = first.result(AGENT_OUTCOME)
         for step in follow_ups:  # The agent whose answer it was has answered a late message too.
-            outcome = step.result(AGENT_OUTCOME) if outcome.source == step.name else outcome
+            speaker = (step.name, *ENTRY.load(step.started.input).route)[-1]
+            outcome = step.result(AGENT_OUTCOME) if outcome.source == speaker else outcome
         typed = root is not None and root.name == info.root
         output = (Seat(root).codec_of(outcome.source).load if root and typed else decode)(outcome.output)
     return Result(
