@@ -8,13 +8,13 @@ from collections.abc import Sequence
 import click
 
 from bide import InvalidAnswer, UsageError
-from bide.cli import executing, managing, mcp
+from bide.cli import executing, managing, mcp, worker
 from bide.cli.invocation import CANCELLED, FAILED, MISUSED, Invocation, common_options
 from bide.cli.screen import LogLines, OutputError, Screen
 
 
 @click.group(
-    commands=[*executing.COMMANDS, *managing.COMMANDS, *mcp.COMMANDS],
+    commands=[*executing.COMMANDS, *managing.COMMANDS, *mcp.COMMANDS, *worker.COMMANDS],
     params=common_options(),
     context_settings={"help_option_names": ["-h", "--help"]},
 )

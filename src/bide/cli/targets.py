@@ -11,7 +11,7 @@ from typing import Any
 
 import click
 
-from bide import BaseAgent, BideError
+from bide import BaseAgent, BideError, Runner
 from bide.cli import configs
 from bide.cli.invocation import json_or_text
 from bide.cli.screen import describe
@@ -21,6 +21,14 @@ _USUAL_NAMES = ("agent", "root_agent", "flow", "graph")
 
 def load(target: str) -> tuple[BaseAgent, str]:
     """The agent, and a target that finds it again from any directory."""
+    return _load(target, _USUAL_NAMES, ())
+
+
+def load_runner_or_agent(target: str) -> tuple[Runner[Any] | BaseAgent, str]:
+    return _load(target, ("runner", *_USUAL_NAMES), (Runner,))
+
+
+def _load(target: str, usual_names: tuple[str, ...], other_kinds: tuple[type, ...]) -> tuple[Any, str]:
     if configs.is_config(target):
         return configs.load(target, _import_file)
     place, _, name = target.rpartition(":")
@@ -35,8 +43,10 @@ def load(target: str) -> tuple[BaseAgent, str]:
         module, found_at = _import_file(path) if place.endswith(".py") else _import_module(path)
     except (Exception, SystemExit) as error:
         raise BideError(f"Can't import {place}: {describe(error)}") from error
-    for candidate in [name] if name else _USUAL_NAMES:
+    for candidate in [name] if name else usual_names:
         found: Any = getattr(module, candidate, None)
+        if isinstance(found, other_kinds):
+            return found, f"{found_at}:{candidate}"
         if _can_run(found):
             return found if isinstance(found, BaseAgent) else found.compile(), f"{found_at}:{candidate}"
     choices = " or ".join(f"{place}:{key}" for key, value in vars(module).items() if _can_run(value))

@@ -2,7 +2,11 @@
 
 from bide.runner.following import Dispatcher
 from bide.stores import Store
+from bide.worker.worker import Worker, queue_for
+
+__all__ = ["Worker", "dispatcher_for"]
 
 
 def dispatcher_for(store: Store) -> Dispatcher:
-    raise NotImplementedError
+    """What a remote runner hands its runs to. It connects at its first use."""
+    return queue_for(store)
