@@ -20,7 +20,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Annotated, Any, Literal
 
-from fastapi import Depends, FastAPI, HTTPException, Path, Request
+from fastapi import Depends, FastAPI, HTTPException, Path, Query, Request
 from fastapi.responses import JSONResponse, StreamingResponse
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from pydantic import BaseModel, Field
@@ -30,7 +30,7 @@ from bide import Agent, Approve, Context, Reject, Runner, ToolError, tool
 from bide.stores import RunInfo
 
 MODEL = os.environ.get("BIDE_MODEL") or sys.exit("Set BIDE_MODEL to a model, such as openai:gpt-5.")
-PAID = {("acme", "mei", "A-1"): 4200}
+PAID: dict[tuple[str, str | None, str], int] = {("acme", "mei", "A-1"): 4200}
 REFUNDS: dict[str, tuple[tuple[str, str | None, str], int]] = {}
 
 
@@ -136,7 +136,7 @@ async def erase(caller: Customer) -> None:
 
 
 @app.get("/approvals")
-async def approvals(caller: ManagersChat, limit: Annotated[int, Field(ge=1, le=10_000)] = 100) -> list[dict[str, Any]]:
+async def approvals(caller: ManagersChat, limit: Annotated[int, Query(ge=1, le=10_000)] = 100) -> list[dict[str, Any]]:
     """Newest first."""
     return [
         {"run_id": run.run_id, "id": asked.id, "user": run.user_id, "refund": asked.args, "until": asked.expires_at}

@@ -255,7 +255,7 @@ def _check_name(name: str) -> None:
 def _content_of(name: str, content: object, media_type: str) -> tuple[bytes, str]:
     usual = "text/plain" if isinstance(content, str) else _BINARY
     if isinstance(content, BaseMedia) and content.data:
-        content, usual = content.data, content.media_type
+        usual, content = content.media_type, content.data
     if not isinstance(content, str | bytes | bytearray):
         raise UsageError(f"An artifact is text, bytes or a media block that holds data, not {content!r:.100}.")
     if isinstance(content, str) and len(content) <= MAX_ARTIFACT_BYTES:

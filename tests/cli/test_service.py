@@ -8,6 +8,8 @@ from urllib.parse import urlsplit
 import pytest
 
 from bide import Context, Runner, ToolCall
+from bide.cli.invocation import Invocation
+from bide.cli.screen import Screen
 from tests.cli.support import PAY, finish
 from tests.support import scripted
 
@@ -141,3 +143,9 @@ def test_show_has_answers_messages_and_artifacts(bide):
     for start, end in ("answered by manager at 20", ": Blue"), ("received at 20", ": Make it quick"):
         assert any(start in line and line.endswith(end) for line in lines)
     assert any(line.endswith("artifact a.txt saved as version 1") for line in lines)
+
+
+def test_a_suggested_command_hides_a_password_with_a_space():
+    call = Invocation(Screen())
+    call.store_url = "redis://:open sesame@127.0.0.1:1/0"
+    assert call.command("show", "r") == "bide show r --store 'redis://:***@127.0.0.1:1/0'"

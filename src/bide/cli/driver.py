@@ -102,13 +102,14 @@ class Driver:
             except (KeyboardInterrupt, EOFError):
                 break
             self._screen.say()
+            resume = partial(self._runner.resume, result.run_id)
             try:
-                result = call.wait(self._drive(partial(self._runner.resume, result.run_id, answers, by=self._by)))
+                result = call.wait(self._drive(partial(resume, answers, by=self._by)))
             except InvalidAnswer as error:
                 self._screen.error(error)
             except InterruptExpired as error:
                 self._screen.error(error)
-                result = call.wait(self._drive(partial(self._runner.resume, result.run_id)))
+                result = call.wait(self._drive(resume))
         return self._report(result) if result else FAILED
 
     async def _drive(self, begin: Callable[..., Run]) -> Result | None:

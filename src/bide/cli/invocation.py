@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
+import re
 import shlex
 import sys
 from collections.abc import Callable, Coroutine
 from functools import cached_property, partial
 from typing import Any, TypeVar
+from urllib.parse import quote
 
 import click
 import msgspec
@@ -57,8 +59,8 @@ class Invocation:
     def command(self, name: str, argument: str, *options: str) -> str:
         """A command that can be pasted into a shell."""
         if self.store_url:
-            url = f"sqlite:///{self.store.path}" if isinstance(self.store, SQLiteStore) else self.store_url
-            options += ("--store", without_passwords(url))
+            url = without_passwords(re.sub(r"\s", lambda space: quote(space[0]), self.store_url))
+            options += ("--store", f"sqlite:///{self.store.path}" if isinstance(self.store, SQLiteStore) else url)
         if self.tenant:
             options += ("--tenant", self.tenant)
         if name == "resume" and (self.target or not self.store.is_local):
