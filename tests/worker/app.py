@@ -74,6 +74,9 @@ class Stream:
             for text in LONG_TEXT:
                 yield TextDelta(text)
             await gate("long")
+        else:
+            for letter in self._message.text:
+                yield TextDelta(letter)
 
     async def reply(self) -> Message:
         return self._message

@@ -3,8 +3,8 @@ import signal
 from pathlib import Path
 
 from bide import Runner
-from bide.stores import PostgresStore
-from bide.worker import dispatcher_for
+from bide.stores import PostgresStore, RunInfo
+from bide.worker import Worker, dispatcher_for
 from tests.servers import Postgres
 from tests.worker import app
 from tests.worker.fleet import Fleet, until
@@ -65,3 +65,21 @@ async def test_many_create_the_queue_at_once(postgres: Postgres, caplog) -> None
     await asyncio.gather(*(each.dispatch(run) for each in dispatchers))
     await asyncio.gather(store.close(), *(each.close() for each in dispatchers))
     assert "will wait for a worker" not in caplog.text
+
+
+async def test_a_worker_gets_over_being_struck_off_and_deps_that_fail(postgres: Postgres, tmp_path: Path) -> None:
+    outcomes = [OSError("The pool is down."), "deps"]
+
+    def make_deps(run: RunInfo) -> object:
+        if isinstance(outcome := outcomes.pop(0), Exception):
+            raise outcome
+        return outcome
+
+    fleet, reports = Fleet(postgres, tmp_path, lease=0.3), []
+    local = Runner(app.agent, store=fleet.url, make_deps=make_deps)
+    async with local, Runner(app.agent, store=fleet.url, remote=True) as remote:
+        working = asyncio.create_task(Worker(local).run(reports.append))
+        await until(lambda: reports and fleet.ask_queue("DELETE FROM @.procrastinate_workers RETURNING id"))
+        assert (await remote.run("whoami")).output.startswith("deps by")
+        working.cancel()
+        await asyncio.wait([working])

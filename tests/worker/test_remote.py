@@ -47,6 +47,14 @@ async def test_a_watcher_gets_every_delta_in_its_place(fleet: Fleet, remote: Run
     assert stored.count("run_start") == stored.count("run_end") == 1
 
 
+async def test_watchers_of_quick_runs_miss_no_delta(remote: Runner) -> None:
+    async def streamed(text: str) -> str:
+        return "".join([event.text async for event in remote.run(f"say {text}") if event.type == "text_delta"])
+
+    texts = [f"hello\0{n}" for n in range(30)]
+    assert await asyncio.gather(*map(streamed, texts)) == texts
+
+
 async def test_paused_runs_hold_no_worker_and_resume(remote: Runner) -> None:
     paused = await asyncio.gather(*(remote.run(f"refund {n}") for n in range(8)))
     assert {each.status for each in paused} == {"paused"}

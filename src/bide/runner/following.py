@@ -45,6 +45,7 @@ class Follower:
     on_commit: Callable[[], None] | None = None
     on_live_event: Callable[[LiveEvent], None] | None = None
     position = 0
+    _is_asleep = False
     _failing_since: float | None = None
 
     def __init__(self, store: Store, info: RunInfo) -> None:
@@ -92,7 +93,8 @@ class Follower:
 
     def notify(self, seq: int, event: LiveEvent | None) -> None:
         self._notices.append((seq, event))
-        self.wake()
+        if self._is_asleep:
+            self.wake()
 
     def wake(self) -> None:
         self._woken.set()
@@ -103,6 +105,8 @@ class Follower:
         self._delay = min(self._delay * 1.5, longest)
         if not self._notices:
             await self.fetch()
+            if shortest and self._unread:  # Notices are expected, and reading ahead of them would drop their deltas.
+                await self._sleep(shortest)
             while not (self.stopped or self._notices) and self.read():
                 pass
         while self._notices and not self.stopped:
@@ -112,10 +116,12 @@ class Follower:
         self._failing_since = None
 
     async def _sleep(self, seconds: float) -> None:
+        self._is_asleep = True
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
+            async with asyncio.timeout(0 if self._notices else seconds):
                 await self._woken.wait()
         self._woken.clear()
+        self._is_asleep = False
 
     async def _read_until(self, seq: int) -> bool:
         """Returns whether it has got just that far. A live event that is overtaken has lost its place."""

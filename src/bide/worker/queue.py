@@ -103,7 +103,7 @@ class Queue:
                     abort_job_polling_interval=3600,  # Runs are cancelled through the store.
                 )
             except ConnectorException as error:
-                log.warning("The worker has lost its registration, and starts again: %s", error.__cause__)
+                log.warning("The worker registers again. %s", str(error.__cause__).partition("\n")[0])
             if (current := asyncio.current_task()) and current.cancelling():
                 return
             await asyncio.sleep(RETRY_SECONDS)
