@@ -95,10 +95,20 @@ async def test_the_live_events_of_all_stretches_are_the_stored_ones_and_none_com
     assert resumed[2].path == ("shop", "clerk")
 
 
+async def events_of_a_note():
+    async def note(ctx: Context) -> int:
+        await runner.send(ctx.run_id, "psst")
+        return await ctx.artifacts.save("note.txt", "hi")
+
+    async with Runner(scripted(ToolCall("note"), "Noted.", tools=[note]), store="memory") as runner:
+        return await events_of(runner.run("Go"))
+
+
 async def test_every_kind_of_event_goes_to_json_and_back():
     events = [*await whole_story(Runner(shop(), store="memory")), Retry("Overloaded", 1, 0.5, path=("shop",))]
     spell = Chain("spell").branch(len, {1: str, 2: lambda text: (yield from text)})
     events += await events_of(Runner(spell.compile()).run("ab"))
+    events += await events_of_a_note()
     assert {type(event) for event in events} == set(get_args(Event))
     for event in events:
         assert json.loads(event.to_json())["type"] == event.type

@@ -49,7 +49,8 @@ class Recovery:
 
     async def stop(self) -> None:
         """Take no more runs. Those that were taken go on."""
-        await wait_out([self._task], cancel=True)
+        self._task.cancel()  # Even if its own timeout has just done so, which `wait_out` would take for enough.
+        await wait_out([self._task])
 
     async def finish(self) -> None:
         await wait_out(list(self._taking.values()), forward=False)

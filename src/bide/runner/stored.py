@@ -1,10 +1,11 @@
 """A stored run, read together with what its session held before it."""
 
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Any, Generic
 
 import msgspec
@@ -132,14 +133,14 @@ class Past:
 
 def session_state(journals: Iterable[Journal]) -> tuple[dict[str, bytes], int]:
     """The state that a session's turns leave, and the time of its latest write."""
-    turns = list[list[Wrote]]()
-    for journal in journals:
+    turns, starts = list[list[Wrote]](), list[int]()  # Where each group of turns that overlapped starts.
+    for turn, journal in enumerate(journals):
         turns.append(list(session_writes(journal)))
-        if seen := seen_by(journal):  # Runs that overlapped wrote in the order of time, not of their turns.
-            first = min(seen)
-            turns[first:] = [_by_time(turns[first:]), *([] for _ in turns[first + 1 :])]
+        starts.append(turn)
+        del starts[bisect_right(starts, min(seen_by(journal), default=turn)) :]
+    groups = (turns[start:end] for start, end in pairwise([*starts, len(turns)]))
     versions, lists, written = Versions({}), set[str](), 0
-    for write in chain.from_iterable(turns):
+    for write in chain.from_iterable(map(_by_time, groups)):
         if write.change == "append" and write.key not in lists:  # A run beside this one had replaced the list.
             write = msgspec.structs.replace(write, change="set")
         (lists.add if memoryview(write.value)[0] == ord("[") else lists.discard)(write.key)
@@ -149,7 +150,9 @@ def session_state(journals: Iterable[Journal]) -> tuple[dict[str, bytes], int]:
 
 
 def _by_time(turns: list[list[Wrote]]) -> list[Wrote]:
-    """One run's writes of a key keep their order, even if it has moved to a machine whose clock is behind."""
+    """Runs that overlapped wrote in the order of time. Each one's writes of a key keep their order, on any clock."""
+    if len(turns) == 1:
+        return turns[0]
     timed = list[tuple[int, Wrote]]()
     for writes in turns:
         latest: dict[str, int] = {}
@@ -207,7 +210,8 @@ def result_of(
         outcome = first.result(AGENT_OUTCOME)
         for step in follow_ups:  # The agent whose answer it was has answered a late message too.
             speaker = (step.name, *ENTRY.load(step.started.input).route)[-1]
-            outcome = step.result(AGENT_OUTCOME) if outcome.source == speaker else outcome
+            if outcome.source == speaker and (answer := step.result(AGENT_OUTCOME)).source:
+                outcome = answer
         typed = root is not None and root.name == info.root
         output = (Seat(root).codec_of(outcome.source).load if root and typed else decode)(outcome.output)
     return Result(
