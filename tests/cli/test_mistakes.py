@@ -25,6 +25,7 @@ COMMANDS = [
     "runs",
     "schema",
     "show",
+    "worker",
 ]
 
 
