@@ -55,6 +55,13 @@ async def test_watchers_of_quick_runs_miss_no_delta(remote: Runner) -> None:
     assert await asyncio.gather(*map(streamed, texts)) == texts
 
 
+async def test_deltas_go_by_no_channel_whose_name_could_be_guessed(fleet: Fleet, remote: Runner) -> None:
+    await remote.run("say hello")
+    query = "SELECT query FROM pg_stat_activity WHERE query LIKE 'LISTEN %' AND query NOT LIKE '%procrastinate%'"
+    channels = {row[0].split('"')[1] for row in fleet.server.ask(query)}
+    assert channels and remote._dispatcher._name(app.agent.name) not in channels
+
+
 async def test_paused_runs_hold_no_worker_and_resume(remote: Runner) -> None:
     paused = await asyncio.gather(*(remote.run(f"refund {n}") for n in range(8)))
     assert {each.status for each in paused} == {"paused"}

@@ -24,6 +24,8 @@ log = logging.getLogger("bide")
 CONNECTIONS = 3
 RETRY_SECONDS = 0.25
 PING_SECONDS = 10
+PRIVATE_CHANNEL = "(SELECT md5(value || %(channel)s) FROM secret)"
+"""Any role may listen to any channel, so this one has a name that only those who can read the schema know."""
 
 _SETTINGS = """
     SET search_path = {schema};
@@ -39,6 +41,7 @@ _CREATION = """
         IF NOT EXISTS (SELECT FROM pg_namespace WHERE nspname = '{schema}') THEN
             CREATE SCHEMA {schema};
             EXECUTE $statements$ {statements} $statements$;
+            CREATE TABLE secret AS SELECT gen_random_uuid()::text AS value;
         END IF;
     END $creation$
 """
@@ -128,21 +131,26 @@ class Database(BaseAsyncConnector):
             async for each in notifications:
                 await on_notification(channel=each.channel, payload=each.payload)
 
-    async def listen(self, channels: list[str], on_attempt: Callable[[], None]) -> AsyncGenerator[psycopg.Notify, None]:
+    async def listen(
+        self, channels: list[str], on_attempt: Callable[[], None], *, private: bool = False
+    ) -> AsyncGenerator[psycopg.Notify, None]:
         """For ever, on a connection of its own. What is sent while that is broken is missed."""
         while True:
             connection = None
             try:
+                names = channels
+                if private:
+                    names = [(await self.ask(f"SELECT {PRIVATE_CHANNEL}", channel=each))[0]["md5"] for each in channels]
                 async with asyncio.timeout(self._link.timeout):
                     connection = await self._server.connect()
                 while True:
                     async with asyncio.timeout(self._link.timeout):  # Saying it again finds a dead connection.
-                        await connection.execute("; ".join(f'LISTEN "{channel}"' for channel in channels))
+                        await connection.execute("; ".join(f'LISTEN "{name}"' for name in names))
                     on_attempt()
                     async with contextlib.aclosing(connection.notifies(timeout=PING_SECONDS)) as notifications:
                         async for each in notifications:
                             yield each
-            except (psycopg.Error, TimeoutError):
+            except (psycopg.Error, StoreError, TimeoutError):
                 if (task := asyncio.current_task()) and task.cancelling():  # The driver has raised its own.
                     raise asyncio.CancelledError from None
                 on_attempt()

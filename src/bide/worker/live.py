@@ -9,7 +9,7 @@ import json
 import secrets
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 
@@ -18,9 +18,7 @@ from bide.errors import StoreError
 from bide.events import Event, LiveEvent
 from bide.runner.feed import Listener
 from bide.runner.following import Notify
-
-if TYPE_CHECKING:
-    from bide.worker.database import Database
+from bide.worker.database import PRIVATE_CHANNEL, Database
 
 BATCH_SECONDS = 0.02
 PIECE = 7800  # A payload is under 8,000 bytes.
@@ -31,7 +29,7 @@ _Notice = tuple[int, LiveEvent | None]
 class Publisher:
     """One statement at a time carries the news of all runs, so it keeps their order, and no run waits for it."""
 
-    def __init__(self, database: "Database", channel: str) -> None:
+    def __init__(self, database: Database, channel: str) -> None:
         self._database, self._channel = database, channel
         self._waiting: dict[str, list[_Notice]] = {}
         self._deltas = 0
@@ -61,7 +59,7 @@ class Publisher:
         while self._waiting:
             waiting, self._waiting, self._deltas = self._waiting, {}, 0
             payloads = [payload for key, notices in waiting.items() for payload in _payloads(key, notices)]
-            query = "SELECT count(pg_notify(%(channel)s, payload)) FROM unnest(%(payloads)s::text[]) payload"
+            query = f"SELECT count(pg_notify({PRIVATE_CHANNEL}, payload)) FROM unnest(%(payloads)s::text[]) payload"
             with contextlib.suppress(StoreError):
                 await self._database.ask(query, channel=self._channel, payloads=payloads)
             await asyncio.sleep(BATCH_SECONDS)
@@ -93,7 +91,7 @@ class _Watched:
 class Subscriber:
     """One connection for all the runs that are watched on an event loop."""
 
-    def __init__(self, database: "Database", channel: str) -> None:
+    def __init__(self, database: Database, channel: str) -> None:
         self._watched: dict[str, _Watched] = {}
         self._tried = asyncio.Event()
         self.task = asyncio.create_task(self._listen(database, channel), name="bide-watch")
@@ -110,9 +108,9 @@ class Subscriber:
             if not watchers:
                 del self._watched[key]
 
-    async def _listen(self, database: "Database", channel: str) -> None:
+    async def _listen(self, database: Database, channel: str) -> None:
         try:
-            async with contextlib.aclosing(database.listen([channel], self._tried.set)) as notifications:
+            async with contextlib.aclosing(database.listen([channel], self._tried.set, private=True)) as notifications:
                 async for each in notifications:
                     key, _, payload = each.payload.partition(" ")
                     if watched := self._watched.get(key):
