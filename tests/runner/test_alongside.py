@@ -157,3 +157,20 @@ async def test_a_store_that_fails_at_any_call_leaves_the_approval_open(store):
             await runner.resume(paused.run_id, yes(paused))
             assert_valid((await runner.get_session(f"s{calls}")).messages)
             assert bank.paid == [5] and "running" not in await statuses(runner, f"s{calls}")
+
+
+async def test_between_two_that_are_running_the_last_write_wins_and_appends_survive(store):
+    async def slow(ctx: Context) -> str:
+        await gate.hold()
+        return await spend(1, ctx)
+
+    gate = Gate()
+    async with Runner(obedient(refund, slow), store=store) as runner:
+        paused = await with_refund(runner)
+        beside = await runner.run("slow", **BESIDE).start()
+        await gate.reached()
+        await runner.resume(paused.run_id, yes(paused))
+        gate.open()
+        await beside
+        state = (await runner.get_session("s")).state
+    assert (state["balance"] in (90, 99), sorted(state["log"])) == (True, [1, 10])

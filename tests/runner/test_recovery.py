@@ -1,7 +1,6 @@
 """Taking over runs that nobody drives, and the deps that they get."""
 
 import asyncio
-import logging
 
 import pytest
 
@@ -62,7 +61,7 @@ async def test_a_factory_that_fails_is_logged_once_and_tried_again(store, caplog
     await crash(Runner(agent := mortal(), store=store).run("die", run_id="r"))
     async with Runner(agent, store=store, recover=True, make_deps=make) as runner:
         assert (await reaches(runner, "r", "completed")).output == "re: survived with 4"
-    assert [record.levelno for record in caplog.records if record.name == "bide"] == [logging.WARNING]
+    assert caplog.text.count("was due to go on") == 1
 
 
 async def test_it_leaves_alone_other_roots_and_runs_that_were_stopped_on_purpose(store):

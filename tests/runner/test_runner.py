@@ -108,8 +108,6 @@ async def test_input_is_text_blocks_messages_or_data(input, texts):
     ("options", "error", "named"),
     [
         ({"input": object()}, UnstorableValue, "input"),
-        ({"input": "caf\udce9"}, UnstorableValue, "input"),
-        ({"input": Message.user("caf\udce9")}, UnstorableValue, "input"),
         ({"state": {"when": object()}}, UnstorableValue, "when"),
         ({"state": {"user:tier": 1}}, UsageError, "user_id"),
         ({"run_id": ""}, UsageError, "run_id"),

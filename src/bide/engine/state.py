@@ -252,6 +252,8 @@ def _dump(key: str, value: Any, known: bytes | None) -> bytes:
 
 def _appended(old: bytes | None, new: bytes) -> bytes | None:
     """The list of the items that `new` has after all those of `old`, if that is the only difference."""
+    if old == b"[]" != new and new.startswith(b"["):
+        return new
     if old and old.startswith(b"[") and new.startswith(old[:-1]) and new[len(old) - 1] == ord(","):
         return b"[" + new[len(old) :]
     return None
