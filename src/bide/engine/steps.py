@@ -167,7 +167,7 @@ async def for_each(
             except Pause:
                 await scope.execution.commit()  # It has paused the map too, but the other items go on.
             except Exception as error:
-                if not collect:
+                if not collect or failures.is_about_run(error):
                     raise
                 results[index] = error
 
