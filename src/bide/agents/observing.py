@@ -69,7 +69,7 @@ class Observed:
 
     @property
     def input(self) -> Any:
-        """A tool's `ToolCall`, or the JSON of an agent's input. Once it has ended, a model's `ModelRequest`."""
+        """A tool's `ToolCall`, or an agent's or node's input as JSON. Once it has ended, a model's `ModelRequest`."""
         if self.kind == "tool":
             return CALL.load(self._step.started.input)
         return self._scope.subject() if callable(self._scope.subject) else self._scope.subject

@@ -40,7 +40,7 @@ class Ledger:
         for record in records:
             if isinstance(record, Started):
                 self._parents.add(record.parent)
-            elif isinstance(record, Ended | Failed) and is_request(step := steps[record.step]):
+            elif isinstance(record, (Ended, Failed)) and is_request(step := steps[record.step]):
                 if step.id in self._parents:  # By then, a deploy had put middleware around it.
                     continue
                 name = decode(step.started.input)

@@ -16,7 +16,7 @@ from bide.agents.visit import Visit, note_place
 from bide.compose.expected import Expected
 from bide.compose.inflow import Inflow
 from bide.compose.packing import Packer
-from bide.compose.parts import Node, shown
+from bide.compose.parts import Node
 from bide.compose.streams import Outlet
 from bide.context import Context
 from bide.engine import failures, questions
@@ -57,7 +57,7 @@ class Call:
         node = self.node
         if isinstance(output, Packed):  # An empty stream.
             return output
-        name = f"The output of {shown(node.name)}"
+        name = f"The output of {node.label}"
         try:
             checked = node.gives.check(output)
         except ValueError as error:
@@ -72,9 +72,15 @@ async def run_node(node: Node, caller: Call, inflow: Inflow, outlet: Outlet, sco
         call = Call(node, scope, caller.visit, caller.packer, inflow, outlet)
         if node.retries:
             scope.retry_if = partial(_should_retry, call)
+        if scope.observe:
+            scope.subject = partial(_input_json, call)
         try:
-            packed = await _try_once(call)
-            break
+            try:
+                packed = await scope.run(partial(_perform, call), PACKED)
+                break
+            finally:
+                if scope.task and scope.task.cancelling():  # It came while a thread ran, or the function swallowed it.
+                    raise asyncio.CancelledError
         except Exception as error:
             outlet.void()
             if step.failed or not (node.retries and step.retries):
@@ -97,18 +103,11 @@ async def run_beside(scope: Scope, body: Callable[[Scope], Awaitable[T]], codec:
         raise
 
 
-async def _try_once(call: Call) -> Packed:
-    scope = call.scope
-    try:
-        return await scope.run(partial(_perform, call), PACKED)
-    finally:
-        if scope.task and scope.task.cancelling():  # It came while a thread ran, or the function swallowed it.
-            raise asyncio.CancelledError
-
-
 def _should_retry(call: Call, error: Exception) -> bool:
     policy = call.node.retries
-    if not policy or call.scope.step.retries + 1 >= policy.attempts or isinstance(error, _NEVER_RETRIED):
+    if not policy or call.scope.step.retries + 1 >= policy.attempts:
+        return False
+    if isinstance(error, _NEVER_RETRIED) or failures.is_about_run(error):
         return False
     try:
         return policy.retry_if is None or bool(policy.retry_if(error))
@@ -152,7 +151,13 @@ async def _ask_or_work(call: Call) -> Packed:
 
 async def _whole_input(call: Call) -> Packed:
     await call.inflow.settled()
-    return call.packer.pack(call.inflow.value(), f"The input of {call.node.name!r}")
+    return call.inflow.packed()
+
+
+def _input_json(call: Call) -> Any:
+    """For observers. It is None if it is wrong, and while its chunks still come."""
+    with suppress(Exception):
+        return decode(call.inflow.packed().json) if call.inflow.is_whole else None
 
 
 async def _show_input(call: Call) -> None:

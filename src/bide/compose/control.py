@@ -98,6 +98,7 @@ class Subgraph(Work):
     def __init__(self, plan: Plan, takes: Any, gives: Any) -> None:
         self.plan, self.name, self.takes, self.gives = plan, plan.name, takes, gives
         self._nodes = [place.node for place in plan.places.values()]
+        self._agents = [agent for node in self._nodes for agent in node.work.agents()]
 
     async def run(self, call: Call) -> Any:
         return await traverse(self.plan, call)
@@ -107,7 +108,7 @@ class Subgraph(Work):
         return [each for node in self._nodes + conditions for each in node.types()]
 
     def agents(self) -> Iterable[BaseAgent]:
-        return [agent for node in self._nodes for agent in node.work.agents()]
+        return self._agents
 
     def paths(self) -> Iterable[str]:
         for node in self._nodes[1:-1]:

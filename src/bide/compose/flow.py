@@ -46,7 +46,8 @@ class Flow(BaseAgent[T_co], Nestable):
     """It can't be changed, and holds no run state. For a durable run, give it to a `Runner`."""
 
     _output_codec = PLAIN
-    _source: AsyncIterable[Any] | None = None  # These two are set on a copy, for one call in memory.
+    _throwaway_store: object = None  # These three are set on a copy, for one call in memory.
+    _source: AsyncIterable[Any] | None = None
     _outlet = CLOSED
 
     def __init__(self, subgraph: Subgraph, description: str) -> None:
@@ -60,7 +61,7 @@ class Flow(BaseAgent[T_co], Nestable):
 
     async def invoke(self, input: Any, **options: Unpack[CallOptions]) -> T_co:
         """Run in memory, and return the output. Nothing is kept, so a pause is an error."""
-        return await self._call(input, options)
+        return await copy.copy(self)._call(input, options)
 
     def stream(self, input: Any, **options: Unpack[CallOptions]) -> AsyncGenerator[Any, None]:
         """`invoke`, but yield the output's chunks as they come. Closing the generator cancels the run."""
@@ -76,6 +77,8 @@ class Flow(BaseAgent[T_co], Nestable):
 
     async def run(self, ctx: Context[Any], input: Packed) -> Any:
         packer, node = self._packer, self._node
+        if ctx._scope.execution.store is self._throwaway_store:
+            ctx._scope.execution.resumable = False
         inflow = Inflow(node, [(None, input)], packer)
         if self._source is not None:
             inflow = Source(node, self._source, packer)
@@ -101,10 +104,13 @@ class Flow(BaseAgent[T_co], Nestable):
         return flow
 
     async def _call(self, input: Any, options: CallOptions) -> T_co:
+        """Only for a copy."""
         from bide.runner import Runner
 
         wants_chunks = self._outlet.is_read or self._source is not None
-        result = await Runner(self, store="memory", stream=wants_chunks).run(input, **options)
+        runner = Runner(self, store="memory", stream=wants_chunks)
+        self._throwaway_store = runner.store
+        result = await runner.run(input, **options)
         for question in result.interrupts:
             where = "/".join(question.path)
             if question.kind == "unknown_outcome":

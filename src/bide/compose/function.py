@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 from collections import abc
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import aclosing, closing
 from functools import partial
 from typing import Any, get_args, get_origin
@@ -70,17 +70,20 @@ class Function(Work):
             if not self._is_async:
                 raise InvalidGraph("it reads a stream, so it must be async")
 
-    async def run(self, call: Call) -> Any:
-        if not self.takes_stream:
-            return await self._apply(call, None if self._input is None else call.inflow.value())
+    def run(self, call: Call) -> Coroutine[Any, Any, Any]:
+        if self.takes_stream:
+            return self._apply_to_chunks(call)
+        return self._apply(call, None if self._input is None else call.inflow.value())
+
+    async def _apply_to_chunks(self, call: Call) -> Any:
         async with aclosing(call.inflow.chunks()) as chunks:
             return await self._apply(call, chunks)
 
     def _bound(self, input: Any, ctx: Any) -> Callable[[], Any]:
-        named = dict.fromkeys(self._contexts, ctx)
-        if isinstance(self._input, str):
-            named[self._input] = input
-        return partial(self._fn, input, **named) if self._input == 0 else partial(self._fn, **named)
+        fn = partial(self._fn, **dict.fromkeys(self._contexts, ctx)) if self._contexts else self._fn
+        if self._input == 0:
+            return partial(fn, input)
+        return partial(fn, **{self._input: input}) if isinstance(self._input, str) else fn
 
     async def _apply(self, call: Call, input: Any) -> Any:
         bound = self._bound(input, call.context() if self._contexts else None)
@@ -103,7 +106,7 @@ class Condition(Function):
     async def _apply(self, call: Call, input: Any) -> Any:
         ctx = call.context(read_only=True) if self._contexts else None
         if self._is_async:
-            await call.scope.execution.commit()  # It may take long, and the node's output is not stored yet.
+            await call.scope.execution.checkpoint()  # It may take long, and the node's output is not stored yet.
         choice = await resolved(self._bound(input, ctx)())
         if ctx:
             ctx._check_unchanged()

@@ -11,7 +11,7 @@ from bide.agents.payloads import Packed
 from bide.compose.annotations import Path, choices, class_of, field_type
 from bide.compose.expected import Expected, expected
 from bide.compose.packing import NO_CHUNKS, Packer
-from bide.compose.parts import WHOLE, Node, Piece, shown
+from bide.compose.parts import WHOLE, Node, Piece
 from bide.compose.plan import Link
 from bide.compose.streams import STREAM_END, Broken, Outlet, Stream, own_copy
 from bide.compose.tokens import Token
@@ -27,9 +27,11 @@ class Inflow:
     def __init__(
         self, node: Node, arrivals: Sequence[tuple[Link | None, Token]], packer: Packer, holds: Sequence[Stream] = ()
     ) -> None:
-        self._node, self._arrivals, self._packer = node, arrivals, packer
-        self._streams = [(link, token) for link, token in arrivals if isinstance(token, Stream)]
-        self._holds = holds
+        self._node, self._arrivals, self._packer, self._holds = node, arrivals, packer, holds
+        self._streams: list[tuple[Link | None, Stream]] = []
+        for link, token in arrivals:
+            if isinstance(token, Stream):
+                self._streams.append((link, token))
         self.may_wait = bool(self._streams or holds)
         self.has_chunks = bool(self._streams) and node.reads_early and not self._needs_whole()
 
@@ -52,6 +54,13 @@ class Inflow:
             return self._node.takes.check(self._whole())
         except ValueError as error:
             raise self._unfit(error) from error.__cause__
+
+    def packed(self) -> Packed:
+        return self._packer.pack(self.value(), f"The input of {self._node.label}")
+
+    @property
+    def is_whole(self) -> bool:
+        return all(stream.packed for _, stream in self._streams)
 
     async def chunks(self) -> AsyncGenerator[Any, None]:
         """Of the node's input type. If the first chunk isn't, such as part of a record, the whole comes as one."""
@@ -94,12 +103,14 @@ class Inflow:
         return bool(self._node.merge) or any(piece.extract or (piece.put and by_field) for piece in pieces)
 
     def _unfit(self, error: ValueError) -> InvalidInput:
-        return InvalidInput(f"The input of {shown(self._node.name)} is wrong: {error}.")
+        return InvalidInput(f"The input of {self._node.label} is wrong: {error}.")
 
     def _whole(self) -> Any:
         node, unpack = self._node, self._packer.unpack
-        if len(self._arrivals) == 1 and (link := self._arrivals[0][0]) is None:
-            return unpack(_packed(self._arrivals[0][1]))
+        if len(self._arrivals) == 1:
+            link, token = self._arrivals[0]
+            if link is None or link.is_plain:
+                return unpack(_packed(token))
         parts = self._constants()
         for link, token in self._arrivals:
             for piece in _pieces(link):
@@ -207,7 +218,7 @@ def _packed(token: Token) -> Packed:
 
 
 def _part(link: Link | None, piece: Piece, output: Any) -> Part:
-    source = shown(link.source.node.name) if link else ""
+    source = link.source.node.label if link else ""
     value = _at(output, piece.take, f"the output of {source}") if piece.take else output
     return source, piece.put, piece.extract(value) if piece.extract else value
 

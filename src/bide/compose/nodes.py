@@ -116,7 +116,7 @@ def _node(name: str, given: Any, options: dict[str, Any], constants: Mapping[Pat
         more_types += _annotations_of(merge)
     options |= {key: plain_text(options[key]) for key in ("input_key", "output_key") if options.get(key)}
     options |= {"retries": retries, "constants": constants, "more_types": tuple(more_types)}
-    return Node(name, work, expected(takes), expected(gives), entry, **options)
+    return Node(name, shown(name), work, expected(takes), expected(gives), entry, **options)
 
 
 def _annotations_of(fn: Callable[..., Any]) -> list[Any]:

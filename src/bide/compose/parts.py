@@ -21,7 +21,7 @@ START, END = "__start__", "__end__"
 
 
 def shown(name: str) -> str:
-    return {START: "START", END: "END"}.get(name) or repr(name)
+    return "START" if name == START else "END" if name == END else repr(name)
 
 
 def plain_text(name: str) -> str:
@@ -89,6 +89,7 @@ class Node:
     """`NodeOptions` explains the options. `constants` are by path, and None unless fields are mapped."""
 
     name: str
+    label: str  # What messages call it.
     work: Work
     takes: Expected
     gives: Expected

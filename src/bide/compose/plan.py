@@ -17,6 +17,7 @@ class Link:
     pieces: tuple[Piece, ...]
     conditional: bool
     wakes: bool
+    is_plain: bool  # If it comes alone, what it brings is its target's input as it is.
 
 
 @dataclass(slots=True, eq=False)
@@ -80,7 +81,9 @@ class Plan:
             pieces = (Piece(put=(source.node.output_key,)),)
         elif pieces == WHOLE and target.node.work.kind == "join":
             pieces = (Piece(put=(source.node.name,)),)
-        link = Link(source, target, target, order, pieces, edge.conditional, edge.wakes)
+        reader = target.node
+        is_plain = pieces == WHOLE and not (reader.merge or reader.constants) and reader.input_key is None
+        link = Link(source, target, target, order, pieces, edge.conditional, edge.wakes, is_plain)
         source.outgoing.append(link)
         target.incoming.append(link)
         if not edge.conditional:

@@ -40,7 +40,7 @@ class Tokens:
                 self._awaited[link.to.number] -= 1
             changed.append(link.to)
         for each in changed:
-            if each in self._resting or self._awaited[each.number]:
+            if self._awaited[each.number] or each in self._resting:
                 continue
             for link in self._advance(each) if isinstance(each, Place) else self._go_round(each, changed):
                 self._closed.add(link)

@@ -97,7 +97,7 @@ class _Traversal:
                     self._wake()
                 await self._guarded(job)
                 if self._busy > 1 and not self._jobs:
-                    await self._guarded(self._execution.commit)  # The others may take long.
+                    await self._guarded(self._execution.checkpoint)  # The others may take long.
         finally:
             self._busy -= 1
             self._execution.branches -= is_extra
@@ -123,7 +123,7 @@ class _Traversal:
         call, node, plan = self._call, place.node, self._plan
         inflow = call.inflow if place is plan.start else Inflow(node, arrivals, call.packer, tuple(self._guesses))
         if inflow.may_wait:
-            await self._execution.commit()
+            await self._execution.checkpoint()
             await inflow.ready()
         if place is plan.end:
             self.output = await _voiding(call.outlet, inflow.relay(call.outlet))
@@ -157,7 +157,7 @@ class _Traversal:
 
     async def _take_slot(self, slots: asyncio.Semaphore) -> None:
         if slots.locked():
-            await self._execution.commit()
+            await self._execution.checkpoint()
         await slots.acquire()
 
     def _hand_on(self, place: Place, key: str, stream: Stream) -> None:

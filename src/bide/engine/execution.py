@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import secrets
 import threading
 from collections.abc import Callable
@@ -35,6 +36,7 @@ class Execution:
     on_live_event: Callable[[LiveEvent], None] | None = None  # Both are None while nobody watches.
     error: BideError | None = None  # It stops the run, and users' code gets no chance to catch it.
     lost = False  # Nothing more can be written.
+    resumable = True  # False if its store goes away with the call.
     cancelled = False
     branches = 0
 
@@ -49,6 +51,7 @@ class Execution:
         self._position = position
         self._unconfirmed: tuple[Batch, int] | None = None
         self._lock = asyncio.Lock()
+        self._checkpoints = itertools.count(1)
         self._flusher: asyncio.Task[None] | None = None
 
     async def acquire(self, write: Callable[[RunInfo, int, Batch], Any]) -> None:
@@ -61,6 +64,13 @@ class Execution:
         """Note a shared key's value in the journal before it is used, so that a replay can see it too."""
         if key in self.outside and (value := self.outside.pop(key)) != self.journal.state.current(key):
             self.journal.add(assignment(OUTSIDE, key, value))
+
+    async def checkpoint(self) -> None:
+        """Commit for whoever resumes or watches the run. If nobody can, only let other tasks have a turn."""
+        if self.resumable or self.on_commit:
+            await self.commit()
+        elif next(self._checkpoints) % 64 == 0:
+            await asyncio.sleep(0)
 
     def abort(self, error: BideError) -> Pause:
         self.error = self.error or error

@@ -103,7 +103,7 @@ async def attempt(scope: Scope, effect: Callable[[], Awaitable[T]], codec: Codec
     was_cut_off, scope.attempting = step.in_doubt, True
     journal.add(Attempted(step.id, args))
     try:
-        await scope.execution.commit()
+        await scope.execution.checkpoint()
         if scope.execution.cancelled:
             raise asyncio.CancelledError
     except BaseException:

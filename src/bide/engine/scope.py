@@ -198,7 +198,7 @@ class Scope:
 
     def check_nothing_skipped(self, but: Step | None = None) -> None:
         """Code that ends sooner than before must not drop a call that is under way."""
-        for step in () if self.hooks_follow else self.skipped():
+        for step in self.skipped() if self.step.children and not self.hooks_follow else ():
             if step is not but:
                 raise self.mismatch(f"nothing more where it first asked for {step.key}")
 
@@ -320,11 +320,13 @@ class Scope:
             self.fail(error)
             raise
         if step.output is None:  # An atomic update has ended itself.
-            raw, children = Raw(output), reversed(step.children.values()) if len(output) > 64 else ()
-            if same := next((child for child in children if child.output == raw), None):
-                journal.add(Ended(step.id, now(), NULL, same.id))
+            raw = Raw(output)
+            for child in reversed(step.children.values()) if len(output) > 64 else ():
+                if child.output == raw:
+                    journal.add(Ended(step.id, now(), NULL, child.id))
+                    break
             else:
-                journal.add(Ended(step.id, now(), Raw(output)))
+                journal.add(Ended(step.id, now(), raw))
         step.value = value
         return value
 
