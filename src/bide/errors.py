@@ -118,6 +118,10 @@ class StreamBroken(BideError):
     output: object
 
 
+class LimitReached(BideError):
+    """A limit on the whole run stops it, so no map collects this error and no node retries it."""
+
+
 class ToolError(BideError):
     """Raise this in a tool to give the model the whole message as an error result."""
 

@@ -20,7 +20,6 @@ from bide import (
     tool,
 )
 from bide.compose import START, Ask, Chain, From, InvalidInput, Passthrough, Workflow
-from bide.errors import UsageError
 from bide.templates import PromptTemplate
 from bide.testing import ScriptedModel
 from tests.support import answer, custom, events_of, requests_of, results_seen, scripted
@@ -206,9 +205,8 @@ def test_a_graph_that_starts_with_a_model_is_a_tool_that_takes_text():
     assert flow_of(ScriptedModel()).as_tool().schema == scripted(description="Does it.").as_tool().schema
 
 
-def test_a_tool_needs_a_description():
-    with pytest.raises(UsageError, match="needs a description"):
-        Chain("flow").append(quote).compile().as_tool()
+def test_a_tool_without_a_description_is_described_by_its_name():
+    assert Chain("triage").append(str).compile().as_tool().description == "Runs the triage flow."
 
 
 @pytest.mark.parametrize("arguments", [{}, {"item": "tea", "count": 0}, {"item": ["tea"]}])

@@ -7,10 +7,11 @@ from typing import Any
 
 import pytest
 
-from bide import BaseAgent, Context, Middleware, Runner, Store
+from bide import BaseAgent, Context, LimitReached, Middleware, Runner, Store
 from bide.compose import END, START, Chain, Graph, InvalidInput, Map, RetryPolicy
 from bide.middleware import Budget, BudgetExceeded
 from bide.testing import ScriptedModel
+from tests.support import custom
 
 
 class Inputs(Middleware):
@@ -81,6 +82,30 @@ async def test_a_used_up_budget_is_neither_collected_nor_retried(store: Store, i
     assert "retry" not in events
     result = await Runner(flow, store=store, middleware=[Budget(calls=5)]).resume("r")
     assert (result.output, len(model.requests)) == (["ok"] * 5, 5)
+
+
+async def test_an_item_whose_error_was_collected_does_not_run_again_when_a_limit_is_raised(store: Store) -> None:
+    ran, limit = [], [True]
+
+    async def work(item: str) -> str:
+        ran.append(item)
+        if item == "poison":
+            raise ValueError(item)
+        if limit:
+            raise LimitReached(limit.pop())
+        return item
+
+    async def each(ctx: Context, item: str) -> str:
+        return await ctx.step("work", work, item)
+
+    async def run(ctx: Context, input: Any) -> str:
+        return repr(await ctx.map(each, ["poison", "fine"], concurrency=1, on_error="collect"))
+
+    runner = Runner(custom(run), store=store)
+    with pytest.raises(LimitReached):
+        await runner.run("Go", run_id="r")
+    assert (await runner.resume("r")).output == "[ValueError('poison'), 'fine']"
+    assert ran == ["poison", "fine", "fine"]
 
 
 async def test_a_call_in_memory_lets_other_tasks_run() -> None:

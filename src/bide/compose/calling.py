@@ -24,7 +24,7 @@ from bide.engine.deadline import Deadline
 from bide.engine.journal import Step
 from bide.engine.records import Suspended
 from bide.engine.scope import Scope
-from bide.errors import InvalidInput, NodeTimeout, OutcomeUnknown, Rejected, TooManySteps, UnstorableValue
+from bide.errors import InvalidInput, LimitReached, NodeTimeout, OutcomeUnknown, Rejected, TooManySteps, UnstorableValue
 from bide.events import Retry
 from bide.interrupts import Reject
 from bide.schemas import wrapped
@@ -33,7 +33,7 @@ from bide.values import Codec, decode, digest, encode
 T = TypeVar("T")
 log = logging.getLogger("bide")
 _GATE = "?confirm"
-_NEVER_RETRIED = (InvalidInput, Rejected, TooManySteps)
+_NEVER_RETRIED = (LimitReached, InvalidInput, Rejected, TooManySteps)
 _STOP_CHECK_SECONDS = 0.1
 
 
@@ -107,7 +107,7 @@ def _should_retry(call: Call, error: Exception) -> bool:
     policy = call.node.retries
     if not policy or call.scope.step.retries + 1 >= policy.attempts:
         return False
-    if isinstance(error, _NEVER_RETRIED) or failures.is_about_run(error):
+    if isinstance(error, _NEVER_RETRIED):
         return False
     try:
         return policy.retry_if is None or bool(policy.retry_if(error))

@@ -51,7 +51,7 @@ class Flow(BaseAgent[T_co], Nestable):
     _outlet = CLOSED
 
     def __init__(self, subgraph: Subgraph, description: str) -> None:
-        super().__init__(subgraph.name, description)
+        super().__init__(subgraph.name, description or f"Runs the {subgraph.name} flow.")
         self._subgraph = subgraph
         # To other agents, one that takes messages is like a model agent: as a tool, it is given text.
         takes_messages = any(choice in (Message, list[Message]) for choice in choices(subgraph.takes))

@@ -10,8 +10,6 @@ from bide.engine.records import Failure
 from bide.errors import UnstorableValue
 from bide.values import PLAIN, decode, encode, text_of
 
-_BUDGET_EXCEEDED = "bide.middleware.budget", "BudgetExceeded"  # By name, since imports point downward only.
-
 
 def store(error: BaseException) -> Failure:
     types = [(kind.__module__, kind.__qualname__) for kind in type(error).__mro__ if issubclass(kind, Exception)]
@@ -39,11 +37,6 @@ def rebuild(failure: Failure) -> Exception:
             with contextlib.suppress(Exception):
                 return _instantiate(kind, failure)
     return Exception(failure.message)
-
-
-def is_about_run(error: Exception) -> bool:
-    """Whether it says nothing of the item or node that met it, which must still be there for a resume."""
-    return _BUDGET_EXCEEDED in store(error).types
 
 
 def _instantiate(kind: Any, failure: Failure) -> Exception:

@@ -368,6 +368,10 @@ class Scope:
         if self.parent and self.parent._state is not None:
             self.parent._state.save(writer=self.state)
 
+    def accept(self, error: Exception) -> None:
+        """A child's error stands as its result, whatever fails the run later."""
+        self._raised = [pair for pair in self._raised if pair[0] is not error]
+
     def failed_child(self, error: BaseException) -> Step | None:
         """The child that raised this very error."""
         return next((step for raised, step in self._raised if raised is error), None)

@@ -17,7 +17,7 @@ from bide.engine.scope import Scope
 from bide.engine.state import check_key
 from bide.engine.tasks import in_task
 from bide.engine.versions import is_shared
-from bide.errors import OutcomeUnknown, UnstorableValue, UsageError
+from bide.errors import LimitReached, OutcomeUnknown, UnstorableValue, UsageError
 from bide.functions import annotation_of, in_thread, is_async, resolved
 from bide.values import PLAIN, Codec, check_name, codec_for, decode, digest
 
@@ -167,8 +167,9 @@ async def for_each(
             except Pause:
                 await scope.execution.commit()  # It has paused the map too, but the other items go on.
             except Exception as error:
-                if not collect or failures.is_about_run(error):
+                if not collect or isinstance(error, LimitReached):
                     raise
+                scope.accept(error)
                 results[index] = error
 
     await scope.join([work] * min(concurrency, count))

@@ -1,6 +1,5 @@
 """Capping what a run, a user or a tenant spends on models."""
 
-import asyncio
 import re
 from collections.abc import Awaitable, Callable, Mapping
 from contextvars import ContextVar
@@ -8,16 +7,14 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any, Literal
-from weakref import WeakValueDictionary
 
-from bide import BideError, Context, Message, Middleware, ModelError, ModelRequest, UsageError
+from bide import Context, LimitReached, Message, Middleware, ModelError, ModelRequest, UsageError
 from bide.messages import Usage
 from bide.middleware.tokens import check_counts, estimate_tokens, tokens_of
 
 Period = Literal["hour", "day", "week", "month"]
 _PERIODS = {"hour": "%Y-%m-%dT%H", "day": "%Y-%m-%d", "week": "%G-W%V", "month": "%Y-%m", None: ""}
 _UNSPENT = {"period": "", "calls": 0, "tokens": 0, "cost": 0}
-_locks: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
 _counting: ContextVar[tuple[str, ...]] = ContextVar("bide_budgets", default=())
 
 
@@ -38,7 +35,7 @@ class Price:
         return (usage.input_tokens * self.input - saved + usage.output_tokens * self.output) / 1e6
 
 
-class BudgetExceeded(BideError):
+class BudgetExceeded(LimitReached):
     """A model call was not made, since `spent` has reached the `limit` of this `unit`. `key` holds the counts."""
 
     def __init__(self, key: str, unit: str, spent: float, limit: float, period: str) -> None:
@@ -96,7 +93,7 @@ class Budget(Middleware):
         if (place := f"{ctx.idempotency_key} {key}") in _counting.get():
             raise UsageError(f"Two budgets would count one call in {key}. Use one object, or give one a name.")
         self._cost(model, Usage())  # A missing price is found before anything is spent.
-        await _update(ctx, key, partial(self._admitted, key))
+        await ctx.update(key, partial(self._admitted, key), _UNSPENT)
         token = _counting.set((*_counting.get(), place))
         try:
             reply = await call_next(request)
@@ -140,7 +137,7 @@ class Budget(Middleware):
             spent = self._current(spent)
             return spent | {"tokens": spent["tokens"] + tokens, "cost": round(spent["cost"] + cost, 12)}
 
-        await _update(ctx, key, charged)
+        await ctx.update(key, charged, _UNSPENT)
 
     def _cost(self, model: str, usage: Usage) -> float:
         """A `Failover` is named "a or b", and numbers models of one name. Until one replies, the dearest counts."""
@@ -150,13 +147,6 @@ class Budget(Middleware):
         if unpriced := [name for name in names if name not in self.prices]:
             raise UsageError(f"The budget has no price for the model {unpriced[0]!r}. Add it to prices, and resume.")
         return max(self.prices[name].of(usage) for name in names)
-
-
-async def _update(ctx: Context[Any], key: str, change: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
-    """Runs that all tried at once would spend quadratic time on losing to each other and trying again."""
-    holder = ctx.run_id if key.startswith("temp:") else ctx.user_id if key.startswith("user:") else None
-    async with _locks.setdefault((asyncio.get_running_loop(), holder, key), asyncio.Lock()):
-        await ctx.update(key, change, _UNSPENT)
 
 
 def _is_amount(value: object) -> bool:
