@@ -5,8 +5,8 @@ from collections.abc import Callable, Collection
 from datetime import datetime
 from typing import Any, get_args
 
+from bide import UsageError
 from bide import events as e
-from bide.errors import UsageError
 
 __all__ = ["StepLog", "only"]
 

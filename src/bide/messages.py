@@ -1,5 +1,6 @@
 """Messages: what goes to a model and what comes back."""
 
+from functools import cached_property
 from typing import Any, Literal, Self
 
 from msgspec import Struct
@@ -39,6 +40,7 @@ __all__ = [
     "ToolResult",
     "Usage",
     "Video",
+    "as_texts",
 ]
 
 _NO_ANSWER = frozenset(["length", "context_overflow", "content_filter", "refusal", "error", "pause", "malformed_call"])
@@ -126,6 +128,17 @@ class Message(Annotatable, frozen=True, omit_defaults=True, dict=True):
     @property
     def tool_results(self) -> list[ToolResult]:
         return [block for block in self.content if isinstance(block, ToolResult)]
+
+    # A rewritten history is checked at every turn, which these make quick.
+    @cached_property
+    def _opens(self) -> tuple[str | None, ...]:
+        """What `_answers` must be for this message and for those that follow it."""
+        return () if self.role == "tool" else (None, *[call.id for call in self.tool_calls])
+
+    @cached_property
+    def _answers(self) -> str | None:
+        results = self.tool_results
+        return None if self.role != "tool" else results[0].call_id if len(results) == 1 else ""
 
     @property
     def is_answer(self) -> bool:

@@ -147,6 +147,16 @@ async def test_registered_classes_get_their_own_keys(files):
     assert "missing a required argument: 'times'" in files.error(text, [Repeat, Sign])
 
 
+async def test_a_star_parameter_takes_a_list_or_one_value(files):
+    class Sign(Middleware):
+        def __init__(self, first: str = "<", *marks: str, last: str = ">") -> None:
+            self.after_agent = lambda ctx, input, output: "".join([output, first, *marks, last])
+
+    for args, expected in [("marks: [a, 1], last: z", "Hi<a1z"), ("marks: ab, first: y", "Hiyab>"), ("", "Hi<>")]:
+        text = f"name: a\nmiddleware: [{{name: Sign, args: {{{args}}}}}]"
+        assert await output_of(files.load(text, [Sign], "Hi")) == expected
+
+
 async def test_an_output_schema_is_a_registered_type(files):
     class Verdict(BaseModel):
         good: bool

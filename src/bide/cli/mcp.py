@@ -32,7 +32,7 @@ def mcp(call: Invocation, target: str, port: int | None) -> int:
       BIDE_MCP_TOKEN=$(cat token) bide mcp buyer.py --port 8765
     """
     try:
-        from bide.mcp.serving import McpServer, reserve_stdio
+        from bide.mcp import McpServer, reserve_stdio
     except ImportError as error:
         raise click.UsageError(str(error)) from None
     token = os.environ.pop("BIDE_MCP_TOKEN", "")  # So that no tool's child inherits it.

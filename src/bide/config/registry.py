@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -11,7 +12,7 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from bide import BaseAgent, Middleware, Tool, Toolset, UsageError
 from bide.config.places import Place, did_you_mean
 from bide.config.reading import guessed
-from bide.functions import annotation_of
+from bide.helpers import annotation_of
 
 Registered = Mapping[str, Any] | ModuleType | Sequence[Any]
 
@@ -89,17 +90,26 @@ def make(maker: Callable[..., Any], args: Mapping[str, Any], place: Place, /, **
     """Call it with `args` from the file, each read as its parameter's type."""
     signature = inspect.signature(maker)
     takes_any = any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
+    starred = next((name for name, each in signature.parameters.items() if each.kind is each.VAR_POSITIONAL), "")
     for key, value in args.items():
         if key in given or not (takes_any or key in signature.parameters):
             raise (place / key).error(f"There is no such key here.{did_you_mean(key, signature.parameters)}")
         with (place / key).blamed():
-            given[key] = _typed(value, annotation_of(maker, key), place / key)
+            typed = partial(_typed, annotation=annotation_of(maker, key), place=place / key)
+            given[key] = (
+                tuple(map(typed, value if isinstance(value, list) else [value])) if key == starred else typed(value)
+            )
+    several = given.pop(starred, ())
     try:
-        signature.bind(**given)
+        bound = signature.bind(**given)
     except TypeError as error:
         raise place.error(f"The arguments don't fit: {error}.") from None
     with place.blamed():
-        return maker(**given)
+        if not several:
+            return maker(**given)
+        bound.apply_defaults()
+        bound.arguments[starred] = several
+        return maker(*bound.args, **bound.kwargs)
 
 
 def _typed(value: Any, annotation: Any, place: Place) -> Any:

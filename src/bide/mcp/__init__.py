@@ -6,7 +6,7 @@ if not find_spec("mcp"):
     raise ImportError("MCP needs the extra `mcp`: pip install 'bide[mcp]'.")
 
 from bide.mcp.connection import McpUnavailable
-from bide.mcp.serving import McpServer
+from bide.mcp.serving import McpServer, reserve_stdio
 from bide.mcp.toolset import McpToolset
 
-__all__ = ["McpServer", "McpToolset", "McpUnavailable"]
+__all__ = ["McpServer", "McpToolset", "McpUnavailable", "reserve_stdio"]

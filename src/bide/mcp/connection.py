@@ -17,8 +17,8 @@ from mcp.shared.exceptions import ConnectionClosedError
 from pydantic import ValidationError
 
 from bide import BideError
+from bide.helpers import redacted
 from bide.mcp.endpoints import Command, Exchange, Url, exchange
-from bide.models.failures import redacted
 
 log = logging.getLogger("bide")
 MAX_PAGES = 1000

@@ -9,9 +9,9 @@ from referencing import Registry
 from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT202012
 
-from bide.models.schemas import Schema, narrowed, rewritten
-from bide.tools.toolset import with_digest
+from bide.helpers import narrowed, rewritten, with_digest
 
+Schema = dict[str, Any]
 _RESERVED = ("transfer_to_agent", "set_model_response")
 _NOT_AT_ROOT = {"anyOf", "oneOf", "allOf", "not", "enum"}
 

@@ -18,8 +18,7 @@ from mcp import StdioServerParameters, stdio_client
 from mcp.client.streamable_http import streamable_http_client
 
 from bide import UsageError
-from bide.blocks import MAX_MEDIA_BYTES
-from bide.models.failures import redacted, secrets_in
+from bide.helpers import MAX_MEDIA_BYTES, redacted, secrets_in
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 

@@ -9,10 +9,8 @@ from urllib.parse import quote, unquote
 from mcp import types
 
 from bide import Audio, File, Image, Message
-from bide.blocks import Media
-from bide.messages import as_texts
-from bide.schemas import result_json
-from bide.values import as_text, decode
+from bide.helpers import result_json
+from bide.messages import Media, as_texts
 
 UNREADABLE = "[{kind} that could not be read]"
 
@@ -46,10 +44,11 @@ def error_text(result: types.CallToolResult) -> str:
 def to_mcp(output: Any) -> types.CallToolResult:
     media: list[Media] = []
     raw = result_json([output.text, *output.media] if isinstance(output, Message) else as_texts(output), media)
-    text = output.text if isinstance(output, Message) else as_text(raw)
+    data = json.loads(raw)
+    text = output.text if isinstance(output, Message) else data if isinstance(data, str) else raw.decode()
     return types.CallToolResult(
         content=[types.TextContent(text=text), *map(_block, media)],
-        structured_content=decode(raw) if raw.startswith(b"{") else None,
+        structured_content=data if isinstance(data, dict) else None,
     )
 
 

@@ -19,12 +19,10 @@ from mcp import MCPError, stdio_server, types
 from mcp.server import Server, ServerRequestContext
 
 from bide import Result, Run, Runner, RunNotFound, UsageError
-from bide.functions import in_thread
+from bide.helpers import as_object, in_thread, schema_problem, with_digest
 from bide.mcp.definitions import local_names
 from bide.mcp.results import to_mcp
-from bide.schemas import as_object, schema_problem
 from bide.stores import SQLiteStore
-from bide.tools.toolset import with_digest
 
 log = logging.getLogger("bide")
 _RUN_PREFIX = "mcp-"

@@ -13,14 +13,13 @@ from weakref import WeakKeyDictionary
 from mcp import types
 
 from bide import Context, OutcomeUnknown, Tool, ToolError, Toolset, UsageError
-from bide.functions import resolved
+from bide.helpers import redacted, resolved
 from bide.mcp.connection import Connection, Failure, McpUnavailable
 from bide.mcp.definitions import local_names, schema_to_check, schema_to_show
 from bide.mcp.endpoints import Command, Url, checked_headers
 from bide.mcp.pool import Headers, Pool
 from bide.mcp.results import error_text, from_mcp
-from bide.models.failures import redacted
-from bide.tools.base import Confirm
+from bide.tools import Confirm
 
 log = logging.getLogger("bide")
 HeadersOf = Callable[[Context[Any]], Mapping[str, str] | Awaitable[Mapping[str, str]]]

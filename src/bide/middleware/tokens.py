@@ -2,9 +2,9 @@
 
 import json
 from collections.abc import Awaitable, Callable, Sequence
-from inspect import isawaitable
 
 from bide import Message, ModelRequest, UsageError
+from bide.helpers import resolved
 from bide.messages import Reasoning, ServerToolCall, ServerToolResult, Text, ToolCall, ToolResult
 
 CHARS_PER_TOKEN = 4
@@ -54,8 +54,8 @@ def is_pinned(message: Message) -> bool:
 
 
 async def counted(counter: TokenCounter, request: ModelRequest) -> int:
-    tokens = counter(request)
-    return await tokens if isawaitable(tokens) else tokens
+    tokens: int = await resolved(counter(request))
+    return tokens
 
 
 def as_json(value: object) -> str:
