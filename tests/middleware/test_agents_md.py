@@ -112,3 +112,11 @@ async def test_an_unreadable_file_fails_the_run_until_it_is_mended():
             await runner.run("Go.", run_id="r")
         save({"AGENTS.md": "规则"})
         assert (await runner.resume("r")).output == "Done."
+
+
+@pytest.mark.parametrize(("target", "expected"), [("CLAUDE.md", ["AGENTS.md"]), ("../up.md", []), (".env", [])])
+async def test_a_listed_file_that_is_a_link_has_the_limits_of_an_import(target, expected):
+    save({target: "Text."})
+    Path("AGENTS.md").symlink_to(target)
+    assert await loaded(AgentsMd()) == expected
+    assert await loaded(AgentsMd(root="..")) == ([] if target == ".env" else ["AGENTS.md"])

@@ -3,6 +3,8 @@
 import secrets
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from itertools import chain, repeat
+from operator import attrgetter
 
 from msgspec.structs import replace
 
@@ -65,21 +67,11 @@ def paired(messages: Iterable[Message], prompts: Prompts) -> list[Message]:
 
 def made_valid(messages: list[Message], prompts: Prompts) -> list[Message]:
     """A history that middleware has cut or rewritten, as every provider takes it."""
-    if not all(isinstance(message, Message) for message in messages):
+    if not all(map(isinstance, messages, repeat(Message))):
         raise UsageError("A request's messages must be of type Message.")
-    calls: list[str] = []
-    answered: set[str] = set()
-    for message in messages:
-        if message.role == "tool":
-            if calls and calls[0] in answered:
-                break
-            answered.update(calls[:1])
-            if not calls or [result.call_id for result in message.tool_results] != [calls.pop(0)]:
-                calls = [""]
-                break
-        elif calls or not all(calls := [call.id for call in message.tool_calls]):
-            break
-    if calls:
+    expected = list(chain.from_iterable(map(attrgetter("_opens"), messages)))
+    has_distinct_ids = len(set(filter(None, expected))) == len(expected) - expected.count(None)
+    if not (has_distinct_ids and expected == list(map(attrgetter("_answers"), messages))):
         messages = paired(with_call_ids(messages), prompts)
     first = next((index for index, message in enumerate(messages) if message.role != "system"), len(messages))
     if first == len(messages) or messages[first].role != "user":

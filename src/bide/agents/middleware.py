@@ -11,7 +11,7 @@ from bide.context import Context
 from bide.errors import UsageError
 from bide.functions import resolved
 from bide.messages import Message, ToolCall
-from bide.models import Model, Settings, ToolSpec
+from bide.models import Model, Settings, ToolSpec, resolve_model
 
 if TYPE_CHECKING:
     from contextlib import AbstractContextManager
@@ -36,6 +36,8 @@ class ModelRequest(Struct, frozen=True):
     model: Model
 
     def replace(self, **changes: Any) -> Self:
+        if "model" in changes:  # It may be a name, and inner hooks expect a model.
+            changes["model"] = resolve_model(changes["model"])
         return structs.replace(self, **changes)
 
 

@@ -28,7 +28,7 @@ class AgentsMd(Middleware):
 
     Args:
         files: The default is `AGENTS.md`. In one, `@path` imports another file.
-        root: Imports can't leave this folder. The default is the folder of the listed file.
+        root: Imports and links can't leave this folder. The default is the folder of the listed file.
         max_bytes: A file that would take the total past this is skipped.
         header: Goes before the files.
     """
@@ -65,11 +65,12 @@ class AgentsMd(Middleware):
 
         def add(label: str, path: Path, root: Path, importers: tuple[Path, ...]) -> None:
             nonlocal total
+            is_chosen = not (importers or path.is_symlink())  # By the application, and not by the project's files.
             try:
                 path = Path(os.path.realpath(path, strict=True))
                 if path in sections and path not in importers:
                     return
-                if reason := _refusal(path, root, importers):
+                if reason := _refusal(path, root, importers, is_chosen):
                     return log.warning("%s is skipped: %s.", path, reason)
                 size = path.stat().st_size
                 if self._max_bytes is not None and total + size > self._max_bytes:
@@ -85,18 +86,18 @@ class AgentsMd(Middleware):
                 add(os.path.normpath(Path(label).parent / name), target, root, (*importers, path))
 
         for label, path in self._files.items():
-            add(label, path, self._root or Path(os.path.realpath(path)).parent, ())
+            add(label, path, self._root or Path(os.path.realpath(path.parent)), ())
         return "\n\n".join(filter(None, [self._header, *sections.values()])) if any(sections.values()) else ""
 
 
-def _refusal(path: Path, root: Path, importers: tuple[Path, ...]) -> str:
+def _refusal(path: Path, root: Path, importers: tuple[Path, ...], is_chosen: bool) -> str:
     if path in importers:
         return "its imports make a cycle"
     if len(importers) > MAX_DEPTH:
         return f"it is more than {MAX_DEPTH} imports deep"
-    if importers and not path.is_relative_to(root):
+    if not is_chosen and not path.is_relative_to(root):
         return f"it is outside {root}. Set root= to allow it"
-    if importers and any(map(is_denied, path.relative_to(root).parts)):
+    if not is_chosen and any(map(is_denied, path.relative_to(root).parts)):
         return "it may hold secrets"
     return ""
 

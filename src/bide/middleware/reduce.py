@@ -79,34 +79,54 @@ class Reduce(Middleware):
         return [note, *media] if media else note
 
     async def before_model(self, ctx: Context[Any], request: ModelRequest) -> ModelRequest:
-        key, folder, messages = ctx.conversation_key("cleared"), _folder(ctx), request.messages
+        # What a summary further in will replace takes no room.
+        summary = ctx.state.get(ctx.conversation_key("summary"), {})
+        covered = _place_after(request.messages, summary.get("last_call"))
+        head, messages = request.messages[:covered], request.messages[covered:]
+        return request.replace(
+            messages=[*head, *await self._reduced(ctx, request.replace(messages=head[:1]), messages)]
+        )
+
+    async def _reduced(self, ctx: Context[Any], opening: ModelRequest, messages: Sequence[Message]) -> list[Message]:
+        key, folder = ctx.conversation_key("cleared"), _folder(ctx)
         start = _place_after(messages, ctx.state.get(key))
-        done = [each.__dict__.get(folder) or self._cleared(each, folder) for each in messages[:start]]
-        request = request.replace(messages=[*done, *messages[start:]])
-        if await counted(self.counter, request) <= self.max_tokens:
-            return request
+        done = self._cleared_part(messages[:start], folder)
+        shown = [*done, *messages[start:]]
+        if await counted(self.counter, opening.replace(messages=[*opening.messages, *shown])) <= self.max_tokens:
+            return shown
         end = next((index for index in reversed(range(start, len(messages))) if messages[index].tool_calls), start)
         old = messages[start:end]
         new = [self._cleared(each, folder) for each in old]
         results = [each.tool_results[0] for each, other in zip(old, new, strict=True) if each is not other]
         if not results or tokens_of(old) - tokens_of(new) < self.min_freed_tokens:
-            return request
+            return shown
         # A result that names its own file is saved already, and is only the preview.
         files = {path: each.text for each in results if (path := _path(folder, each.call_id)) not in each.text}
         await self._save(ctx, files)
-        ctx.state[key] = results[-1].call_id
-        return request.replace(messages=without_usage([*done, *new, *messages[end:]]))
+        ctx.state[key] = last = results[-1].call_id
+        cleared, end = [*done, *new, *messages[end:]], _place_after(messages, last)
+        if start:
+            vars(messages[start - 1]).pop(folder, None)
+        vars(messages[end - 1])[folder] = messages[: end - 1], cleared[:end]
+        return without_usage(cleared)
+
+    def _cleared_part(self, messages: Sequence[Message], folder: str) -> list[Message]:
+        """The last of them keeps the outcome, so that neither this nor the model's encoder does its work every turn."""
+        if not messages:
+            return []
+        kept = vars(messages[-1])
+        if folder not in kept or kept[folder][0] != messages[:-1]:
+            kept[folder] = messages[:-1], [self._cleared(each, folder) for each in messages]
+        return list(kept[folder][1])
 
     def _cleared(self, message: Message, folder: str) -> Message:
-        """A message keeps its stand-in, so that neither this nor the model's encoder does its work every turn."""
         if message.role != "tool" or (result := message.tool_results[0]).name in self.exempt:
             return message
         text = self.moved_text.format(path=_path(folder, result.call_id)) if self.backend else self.cleared_text
         if len(result.text) <= len(text) and not result.media:
             return message
         stand_in = ToolResult(result.call_id, result.name, text, result.is_error)
-        cleared = message.__dict__[folder] = Message("tool", (stand_in,), author=message.author)
-        return cleared
+        return Message("tool", (stand_in,), author=message.author)
 
     async def _save(self, ctx: Context[Any], files: dict[str, str]) -> None:
         def write(backend: Backend) -> None:

@@ -13,6 +13,7 @@ from bide import Agent, BaseAgent, Context, Image, Middleware, Model, ModelReque
 from bide.middleware.backends import LocalBackend
 from bide.middleware.filesystem import Filesystem, FromOne
 from bide.middleware.textfiles import NotText, TextFile
+from bide.models import resolve_model
 
 RESOURCE_FOLDERS = ("references", "assets", "scripts")
 TEXTS = {
@@ -60,7 +61,8 @@ class Skills(Middleware):
         images: bool = False,
         texts: Mapping[str, str] = {},
     ) -> None:
-        self._agents, self._models = {agent.name: agent for agent in agents}, dict(models)
+        self._agents = {agent.name: agent for agent in agents}
+        self._models = {name: resolve_model(model) for name, model in models.items()}
         self._images, self._texts = images, TEXTS | dict(texts)
         self.skills: dict[str, Skill] = {}
         for path in (path for folder in folders for path in _skill_files(Path(folder).expanduser().absolute())):

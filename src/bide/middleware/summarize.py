@@ -6,8 +6,6 @@ from dataclasses import asdict, dataclass, field
 from itertools import takewhile
 from typing import Any
 
-from msgspec import structs
-
 from bide import Context, ContextOverflow, Message, Middleware, Model, ModelError, ModelRequest
 from bide.messages import ServerToolCall, ServerToolResult, ToolCall
 from bide.middleware.backends import Backend
@@ -37,6 +35,7 @@ class _Summary:
 
     count: int = 0
     fingerprint: str = ""
+    last_call: str | None = None  # Tells `Reduce` where they end, wherever it is listed.
     text: str = ""
     transcript: str = ""
     system: list[str] = field(default_factory=list)
@@ -139,7 +138,7 @@ class Summarize(Middleware):
     async def _extended(self, ctx: Context[Any], model: Model, old: _Summary, messages: Sequence[Message]) -> _Summary:
         new = messages[old.count :]
         transcript = "\n\n".join(map(_transcribed, [*self._as_messages(old), *new]))
-        text = await self._read(ctx, _NeverEmpty(model), transcript)
+        text = await self._read(ctx, model, transcript)
         path = ""
         if backend := self.backend:
             path = f"transcripts/{ctx.idempotency_key}.txt"
@@ -153,6 +152,9 @@ class Summarize(Middleware):
         return _Summary(
             count=len(messages),
             fingerprint=_fingerprint(messages, len(messages)),
+            last_call=next(
+                (each.tool_results[0].call_id for each in reversed(new) if each.tool_results), old.last_call
+            ),
             text=text,
             transcript=path,
             system=old.system + [each.text for each in new if each.role == "system"],
@@ -165,7 +167,7 @@ class Summarize(Middleware):
         text = f"{self.summary_text.format(text=earlier)}\n\n{transcript}" if earlier else transcript
         messages = [Message.system(self.prompt), Message.user(f"<transcript>\n{text}\n</transcript>")]
         try:
-            return (await ctx.generate(model, messages)).text.strip()
+            return await _written(ctx, model, messages)
         except ContextOverflow:
             if len(transcript) < _SMALLEST_PART:
                 raise
@@ -187,19 +189,15 @@ class Summarize(Middleware):
         return text if len(text) <= chars else text[:half] + self.cut_text + text[-half:]
 
 
-class _NeverEmpty:
-    """An empty summary must fail the call itself. Once stored as its result, it would fail every resume too."""
-
-    def __init__(self, model: Model) -> None:
-        self._model, self.name = model, getattr(model, "name", type(model).__name__)
-
-    async def generate(self, messages: Sequence[Message], **options: Any) -> Message:
-        reply = await self._model.generate(messages, **options)
-        if not reply.text.strip():
-            error = ModelError(f"Model {self.name} wrote an empty summary. The history is intact: resume to ask again.")
-            error.tokens = structs.asdict(reply.usage)
-            raise error
-        return reply
+async def _written(ctx: Context[Any], model: Model, messages: Sequence[Message]) -> str:
+    """An empty reply fails the run once. A resume replays it, but not the step after it, and so asks again."""
+    while not (text := (await ctx.generate(model, messages)).text.strip()):
+        is_new: list[bool] = []
+        await ctx.step("empty summary", is_new.append, True, idempotent=True)
+        if is_new:
+            name = getattr(model, "name", type(model).__name__)
+            raise ModelError(f"Model {name} wrote an empty summary. The history is intact: resume to ask again.")
+    return text
 
 
 def _fingerprint(messages: Sequence[Message], count: int) -> str:

@@ -89,7 +89,8 @@ class DeepAgent(Agent[Any]):
             raise UsageError(f"{name!r} takes a backend such as LocalBackend('.'), and a shell such as Shell('.').")
         if task_agents and not task:
             raise UsageError(f"{name!r} has task_agents, but task=False leaves it no way to run them.")
-        middleware = [*middleware, *([] if backend is None else [Filesystem(backend)]), *([shell] if shell else [])]
+        self._added = [*([] if backend is None else [Filesystem(backend)]), *([shell] if shell else [])]
+        middleware = [*middleware, *self._added]
         instruction = prompts.instruction if instruction is None else instruction
         tools, agents = [*tools, *([_WriteTodos(prompts)] if write_todos else [])], list(task_agents)
         if task and general_purpose:
@@ -112,7 +113,12 @@ class DeepAgent(Agent[Any]):
     def copy(self, **changes: Any) -> Self:
         """It is made anew, so that the general-purpose agent changes with it."""
         other = super().copy()
-        DeepAgent.__init__(other, **self._given | changes)
+        given = self._given | changes
+        # A caller may pass on this agent's own `middleware` and `tools`, with what it added itself.
+        for key in "middleware", "tools":
+            if isinstance(given[key], Sequence):
+                given[key] = [e for e in given[key] if not (e in self._added or isinstance(e, _WriteTodos | _Task))]
+        DeepAgent.__init__(other, **given)
         return other
 
 
