@@ -2,9 +2,11 @@ import json
 import re
 from pathlib import Path
 
-from bide import Runner
+from bide import Context, Middleware, Runner, ToolCall
+from bide.middleware import Budget
+from bide.testing import ScriptedModel
 from tests.cli.support import PAY
-from tests.support import custom
+from tests.support import custom, scripted
 
 
 def ids(bide, *options):
@@ -101,3 +103,28 @@ def test_a_backup_resumes_and_is_never_overwritten(bide):
     bide("backup", "copy.db").assert_refused(1, "File exists")
     assert bide("resume", "r", "--answer", '{"nights": 2}', "--store", "sqlite:///copy.db").status == 0
     assert bide.result("r")["status"] == "paused"
+
+
+def test_show_has_no_level_of_its_own_for_middleware(bide):
+    async def count(ctx, request):
+        await ctx.generate(ScriptedModel("Aside."), request.messages)
+        await ctx.update("app:a/b:1", lambda count: count + 1, 0)
+
+    def note(ctx: Context) -> None:
+        ctx.state["note"] = 1
+
+    middleware = [Middleware(before_model=count, before_tool=lambda ctx, call: None), Budget(calls=9)]
+    Runner(scripted(ToolCall("note"), "Done.", tools=[note], middleware=middleware)).run_sync("Go", run_id="r")
+    lines = [line for line in bide("show", "r").out.splitlines()[3:] if "budget:" not in line]
+    turn = ["│  ├─ model", "│  ├─ state"]
+    assert [re.match(r"\W*\w*", line)[0] for line in lines[:11]] == [
+        *turn,
+        "│  ├─ model",
+        "│  ├─ note",
+        "│  │  ├─ state",
+        "│  │  └─ ← null",
+        *turn,
+        "│  ├─ model",
+        "│  └─ Done",
+        "└─ completed",
+    ]

@@ -27,6 +27,11 @@ class _Node:
     failed: bool = False
     children: "list[_Node]" = field(default_factory=list)
 
+    @property
+    def is_bare(self) -> bool:
+        """Under middleware a call has one more level, with nothing of its own to show."""
+        return self.started is None and bool(self.children and re.fullmatch(r"(model|call|generate) \d+", self.label))
+
 
 def local_time(time: datetime) -> str:
     return f"{time.astimezone():%Y-%m-%d %H:%M:%S}"
@@ -36,8 +41,9 @@ def draw(screen: Screen, info: RunInfo, result: Result, events: list[e.StoredEve
     tree = _Tree()
     for event in events:
         tree.add(event)
-    for node in () if every_item else tree.nodes.values():
-        node.children = _sample(node.children)
+    for node in reversed(tree.nodes.values()):  # Children come first.
+        shown = [each for child in node.children for each in (child.children if child.is_bare else [child])]
+        node.children = shown if every_item else _sample(shown)
     status = result.status, STATUS_STYLES.get(result.status, "")
     screen.say((info.run_id, "bold"), "  ", status, f"  {_duration(tree.clock)}  {_tokens(result.usage)}")
     user = f", user {info.user_id}" if info.user_id else ""
@@ -55,7 +61,10 @@ class _Tree:
         if self._last and not (isinstance(event, e.RunStart) or getattr(event, "status", "") == "abandoned"):
             self.clock += max((event.time - self._last).total_seconds(), 0)
         self._last = event.time
-        node = self._node_at(re.sub(r"(?<=\d)#(after|branch):\d+$", "", event.address))  # These go under their node.
+        address = re.sub(r"(?<=\d)#(after|branch):\d+$", "", event.address)  # These go under their node.
+        if isinstance(event, e.StateChanged) and address not in self.nodes:  # `ctx.update` is named after its key.
+            address = re.sub(rf"/{re.escape(event.key)}:\d+$", "", address)
+        node = self._node_at(address)
         match event:
             case e.AgentStart():
                 self._start(
