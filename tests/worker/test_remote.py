@@ -137,7 +137,7 @@ async def test_roots_share_a_database_and_a_worker_can_be_a_task(fleet: Fleet, r
 
 
 async def test_closing_leaves_the_run_going_and_one_connection_listens(fleet: Fleet, remote: Runner) -> None:
-    listening = "SELECT 1 FROM pg_stat_activity WHERE query LIKE 'LISTEN \"support-%'"
+    listening = "SELECT 1 FROM pg_stat_activity WHERE query LIKE 'LISTEN %' AND query NOT LIKE '%procrastinate%'"
     runs = [await remote.run("hold left").start() for _ in range(2)]
     await until(lambda: len(fleet.server.ask(listening)) == 1)
     await remote.close()

@@ -158,7 +158,7 @@ def _decoded(data: bytes) -> str:
 def resume(
     call: Invocation, run_id: str, interrupt_id: str | None, by: str | None, target: str | None, **flags: Any
 ) -> int:
-    """Go on with a paused, stopped, failed, crashed, drained or queued run.
+    """Go on with an unfinished run, and answer its pauses.
 
     Nothing that has finished runs again. With no answer given, a terminal asks in place.
 

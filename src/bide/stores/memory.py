@@ -238,7 +238,8 @@ class MemoryStore(Store):
         if batch.status:
             run.info, run.due = replace(run.info, status=batch.status), batch.wakes_at
             self._live_owners.pop(run.owner, None)
-        if batch.status in FINISHED:
+        turns = self._own.sessions[run.info.session_id] if batch.status in FINISHED else ()
+        if turns and all(each.info.status in FINISHED for each in turns):
             self._idle_sessions[self.tenant, run.info.session_id] = None
             if len(self._idle_sessions) > self._keep:
                 self._forget(*next(iter(self._idle_sessions)))
