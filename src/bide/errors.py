@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from bide.messages import Message
+    from bide.stores import RunInfo
 
 
 class BideError(Exception):
@@ -39,7 +40,9 @@ class RunFinished(BideError):
 
 
 class SessionBusy(BideError):
-    """The session has an unfinished run."""
+    """The session has an unfinished run. `run` is that one, unless another caller had only just started it."""
+
+    run: "RunInfo | None" = None
 
 
 class SessionNotFound(BideError):

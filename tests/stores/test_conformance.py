@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from bide import Runner, ToolCall, UnstorableValue
+from bide import Runner, ToolCall
 from bide.stores import Store, open_store
 from bide.testing import StoreConformance
 from bide.tools import ask_user
@@ -33,8 +33,6 @@ async def test_nul_characters_and_lone_surrogates_break_no_run(store: Store) -> 
     calls = ToolCall("echo", {"text": "\x00"}), ToolCall("fail"), ToolCall("ask_user", {"question": "\x00?"})
     agent, state = scripted(*calls, "a\x00b", tools=[echo, fail, ask_user]), {"k": "\x00", "user:k": "\x00"}
     async with Runner(agent, store=store) as first, Runner(agent, store=store) as second:
-        with pytest.raises(UnstorableValue):  # Before there is a run.
-            await first.run(odd)
-        result = await answer(second, await first.run("\x00", user_id="u", state=state), "\x00")
+        result = await answer(second, await first.run(odd, user_id="u", state=state), "\x00")
         assert (result.status, result.output, result.state) == ("completed", "a\x00b", state)
         assert await first.get(result.run_id) == result

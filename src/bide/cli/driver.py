@@ -28,7 +28,6 @@ from bide.cli import pauses, targets
 from bide.cli.invocation import CANCELLED, FAILED, PAUSED, Invocation
 from bide.cli.progress import Progress
 from bide.cli.screen import as_text, readable
-from bide.runner.turns import blocker
 from bide.stores import MemoryStore
 
 GRACE_SECONDS = 2.0
@@ -80,9 +79,9 @@ class Driver:
     def start(self, prompt: Any, **options: Any) -> int:
         try:
             return self._see_through(partial(self._runner.run, targets.as_input(self._root, prompt), **options))
-        except SessionBusy:
-            runs = self._call.wait(self._runner.list_runs(session_id=options["session_id"]))
-            last = blocker(reversed(runs), "error") or runs[0]
+        except SessionBusy as error:
+            if (last := error.run) is None:
+                raise
             resume, abandon = (self._call.command(name, last.run_id) for name in ("resume", "abandon"))
             raise BideError(
                 f"Session {last.session_id} is busy with a {last.status} run. Try `{resume}` or `{abandon}`. "

@@ -17,7 +17,7 @@ from bide.cli import configs, targets
 from bide.cli.driver import Driver
 from bide.cli.invocation import FAILED, Invocation, assignments, command, json_or_text, tenant_option
 from bide.cli.pauses import OPTIONS, edited
-from bide.runner.turns import IfBusy
+from bide.runner import IfBusy
 
 _session = click.option("--session", "session_id", metavar="ID", help="The conversation to start or continue.")
 _user = click.option("--user", "user_id", metavar="ID", help="Whose session and user: state this is.")

@@ -8,7 +8,7 @@ from bide import Runner
 from bide.cli import configs, targets
 from bide.cli.driver import until_signal
 from bide.cli.invocation import Invocation, command
-from bide.worker.worker import CONCURRENCY, DRAIN_SECONDS, Worker
+from bide.worker import CONCURRENCY, DRAIN_SECONDS, Worker
 
 
 @command

@@ -4,5 +4,6 @@ from bide.runner.archive import Archive, Session, SessionInfo
 from bide.runner.run import Run
 from bide.runner.runner import Runner
 from bide.runner.stored import Result
+from bide.runner.turns import IfBusy
 
-__all__ = ["Archive", "Result", "Run", "Runner", "Session", "SessionInfo"]
+__all__ = ["Archive", "IfBusy", "Result", "Run", "Runner", "Session", "SessionInfo"]

@@ -29,10 +29,12 @@ def blocker(earlier: Iterable[RunInfo], if_busy: IfBusy) -> RunInfo | None:
 
 
 def busy(run: RunInfo) -> SessionBusy:
-    return SessionBusy(
+    error = SessionBusy(
         f"Session {run.session_id!r} is busy with the {run.status} run {run.run_id!r}. "
         "Resume that run or abandon it, or pass if_busy='queue', 'alongside' or 'replace'."
     )
+    error.run = run
+    return error
 
 
 async def take_turn(archive: "Archive", earlier: list[StoredRun], if_busy: IfBusy) -> RunInfo | None:

@@ -2,9 +2,9 @@
 
 from bide.runner.following import Dispatcher
 from bide.stores import Store
-from bide.worker.worker import Worker, queue_for
+from bide.worker.worker import CONCURRENCY, DRAIN_SECONDS, Worker, queue_for
 
-__all__ = ["Worker", "dispatcher_for"]
+__all__ = ["CONCURRENCY", "DRAIN_SECONDS", "Worker", "dispatcher_for"]
 
 
 def dispatcher_for(store: Store) -> Dispatcher:
