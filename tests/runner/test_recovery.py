@@ -118,6 +118,20 @@ async def test_a_run_that_comes_while_the_runner_closes_leaves_no_recovery_behin
         await gate.reached()
 
 
+async def test_closing_hands_back_a_run_that_was_taken_over(store):
+    async def hold(ctx: Context[str]) -> str:
+        await die(ctx)
+        return "held" if ctx.deps == "last" else await gate.hold()
+
+    gate = Gate()
+    await crash(Runner(agent := obedient(tool(hold, idempotent=True)), store=store).run("hold", run_id="r"))
+    async with Runner(agent, store=store, recover=True, deps="luck") as runner:
+        await gate.reached()
+    assert (await runner.get("r")).status == "drained"
+    async with Runner(agent, store=store, recover=True, deps="last") as runner:
+        assert (await reaches(runner, "r", "completed")).output == "re: held"
+
+
 def test_recovery_needs_a_lasting_event_loop():
     with pytest.raises(UsageError, match="lasting"):
         Runner(mortal(), store="memory", recover=True).run_sync("hi")

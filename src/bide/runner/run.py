@@ -13,6 +13,7 @@ from bide.runner.control import Cancelled, Control, check_when
 from bide.runner.feed import Listener, call_listener
 from bide.runner.opening import Opening, open_stretch
 from bide.runner.owning import own
+from bide.runner.resuming import Takeover
 from bide.runner.stored import Result
 from bide.runner.waiting import Waiting
 from bide.stores import When
@@ -104,6 +105,8 @@ class Run(Generic[T_co]):
     def _leave(self) -> None:
         """The runner is closing. A run that it only follows stays as it is."""
         self._control.is_left = True
+        # Nobody here asked for a run that was taken over, so nobody would resume it.
+        self._control.is_drained |= isinstance(self._opening, Takeover)
         self._give_up()
 
     def _give_up(self) -> None:
